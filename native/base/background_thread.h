@@ -11,6 +11,10 @@
 
 namespace hotrows {
 
+inline bool is_ready(const std::future<void>& task) {
+  return task.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
 // A `BackgroundThread` runs tasks that the Executor must not wait for: allocating and freeing
 // memory, rebuilding indexes and writing to disk.
 class BackgroundThread {

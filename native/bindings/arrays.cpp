@@ -2,7 +2,7 @@
 // serialisation.
 #include <pybind11/numpy.h>
 
-#include "bindings/bindings.h"
+#include "bindings/checkpoints.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -85,8 +85,12 @@ uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, d
                                    .cast<std::pair<uintptr_t, uintptr_t>>();
     destinations.push_back({reinterpret_cast<void*>(rows), reinterpret_cast<uint8_t*>(found)});
   }
-  py::gil_scoped_release unlocked;
-  engine.run(*job, destinations);
+  if (job->sliced) {
+    until_interrupted(
+        [&](const Checkpoint& checkpoint) { engine.run(*job, destinations, checkpoint); });
+  } else {
+    unlocked([&] { engine.run(*job, destinations); });
+  }
   return job->version;
 }
 

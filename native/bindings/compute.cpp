@@ -2,6 +2,7 @@
 // running their read ops.
 #include "base/format.h"
 #include "bindings/bindings.h"
+#include "dense/cancellation.h"
 #include "engine/input_reads.h"
 #include "request/validate.h"
 #include "request/validate_op.h"
@@ -114,7 +115,12 @@ void bind_compute(py::module_& module, EngineClass& engine) {
       .def("signature", signature_of)
       .def("table_name", &InputReads::table_name)
       .def("stale", &InputReads::stale)
-      .def("run", &InputReads::run, Unlocked())
+      .def(
+          "run",
+          [](InputReads& reads, const std::vector<uintptr_t>& addresses) {
+            return reads.run(addresses, dense::check_cancelled);
+          },
+          Unlocked())
       .def("close", &InputReads::close);
   module.attr("MAX_INPUTS") = kMaxInputs;
   engine.def("validate_compute", validate_compute)

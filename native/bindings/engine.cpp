@@ -1,7 +1,7 @@
 // This file binds the Engine: its creation, its status, its tables and its write barrier.
 #include <unistd.h>
 
-#include "bindings/bindings.h"
+#include "bindings/checkpoints.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -18,14 +18,18 @@ std::shared_ptr<Engine> open_engine(std::optional<int> gpu, size_t max_message_b
           }};
 }
 
-// Creates a table, which no request can find until `switch_tables` puts it in the catalog.
+// Creates a table, which no request can find until `switch_tables` puts it in the catalog. If that
+// takes long, `check` is called from time to time, and may raise an exception to stop it.
 std::unique_ptr<TableHandle> make_table(std::shared_ptr<Engine> engine, const std::string& name,
-                                        TableSettings settings) {
+                                        TableSettings settings, const py::object& check) {
   settings.shard = engine->shard;
   auto handle = std::make_unique<TableHandle>();
   handle->engine = engine;
-  handle->table =
-      unlocked([&] { return std::make_shared<Table>(engine->backend(), name, settings); });
+  const Checkpoint checkpoint = with_gil([&] {
+    if (!check.is_none()) check();
+  });
+  handle->table = unlocked(
+      [&] { return std::make_shared<Table>(engine->backend(), name, settings, checkpoint); });
   return handle;
 }
 
@@ -89,7 +93,7 @@ EngineClass bind_engine(py::module_& module) {
       .def_property_readonly("staging_bytes", [](Engine& e) { return e.staging().bytes(); })
       .def("failure", &Engine::failure, Unlocked())
       .def("stats", stats, "writes"_a)
-      .def("make_table", make_table)
+      .def("make_table", make_table, "name"_a, "settings"_a, "check"_a = py::none())
       .def("switch_tables", switch_tables)
       .def("begin_write_barrier", &Engine::begin_write_barrier, "timeout"_a, Unlocked())
       .def("end_write_barrier", [](Engine& e) { e.executor().end_write_barrier(); });

@@ -27,6 +27,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(raise_python_class);
   py::register_local_exception<Stale>(module, "Stale");
   module.def("cuda_build", cuda_build);
+  module.def("ignore_other_threads_captures", ignore_other_threads_captures);
   module.def("check_name", check_name);
   module.def("raise_table_not_found", [](const std::string& name) { throw_table_not_found(name); });
   module.attr("HEADROOM_BYTES") = kHeadroom;

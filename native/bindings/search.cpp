@@ -1,10 +1,7 @@
 // This file binds nearest-neighbour search for in-process arrays.
 #include <pybind11/numpy.h>
 
-#include <csignal>
-
-#include "base/errors.h"
-#include "bindings/bindings.h"
+#include "bindings/checkpoints.h"
 #include "search/search.h"
 
 namespace hotrows::bindings {
@@ -19,39 +16,6 @@ py::object keys_of(const Neighbours& found) {
   py::list strings;
   for (size_t i = 0; i < found.texts.size(); ++i) strings.append(py::str(found.texts[i]));
   return strings;
-}
-
-bool on_main_thread() {
-  const py::object main = py::module_::import("threading").attr("main_thread")();
-  return main.attr("ident").cast<unsigned long>() == PyThread_get_thread_ident();
-}
-
-// Runs a search on the main thread so that Ctrl-C can interrupt it. Python's signal handler runs
-// only after the search has stopped. The handler may write to the table or drop it, and would
-// deadlock waiting for the search that it interrupted.
-Neighbours search_until_interrupted(Engine& engine, const SearchRequest& request,
-                                    Clock::time_point deadline) {
-  // Checks are infrequent because each takes the GIL, which a busy thread holds for up to 5 ms.
-  constexpr std::chrono::milliseconds kSignalCheckInterval(100);
-  while (true) {
-    bool interrupted = false;
-    auto last_check = Clock::now();
-    const Cancelled cancelled = [&] {
-      if (interrupted || Clock::now() - last_check < kSignalCheckInterval) return interrupted;
-      const py::gil_scoped_acquire locked;
-      last_check = Clock::now();
-      return interrupted = PyOS_InterruptOccurred();
-    };
-    try {
-      return unlocked([&] { return search(engine, request, deadline, cancelled); });
-    } catch (const Timeout&) {
-      if (!interrupted) throw;
-    }
-    // The handler is called directly, because raising the signal again would notify an event loop
-    // twice. If the handler does not raise an exception, the search restarts.
-    const py::object handler = py::module_::import("signal").attr("getsignal")(SIGINT);
-    handler(SIGINT, py::module_::import("inspect").attr("currentframe")());
-  }
 }
 
 // Runs an in-process search. The first plan only carries arrays: its bags of ids are the keys to
@@ -71,10 +35,8 @@ py::tuple search_arrays(Engine& engine, const std::vector<py::tuple>& plans, int
                               .exclude = std::move(arrays.ids),
                               .exclude_lengths = std::move(arrays.lengths)};
   const auto deadline = deadline_after(timeout);
-  const Neighbours found =
-      on_main_thread()
-          ? search_until_interrupted(engine, request, deadline)
-          : unlocked([&] { return search(engine, request, deadline, [] { return false; }); });
+  const Neighbours found = until_interrupted(
+      [&](const Checkpoint& checkpoint) { return search(engine, request, deadline, checkpoint); });
   return py::make_tuple(keys_of(found),
                         py::array_t<float>(std::array{found.queries, found.k}, found.scores.data()),
                         py::array_t<int64_t>(found.queries, found.counts.data()), found.version);

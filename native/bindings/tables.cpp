@@ -84,7 +84,9 @@ TableClass bind_tables(py::module_& module) {
       .def("counts", counters)
       .def("use_slots", [](TableHandle& handle, uint64_t count) { handle.table->use_slots(count); })
       .def("rows_by_op", rows_by_op)
-      .def("freeze", [](TableHandle& handle, bool frozen) { handle.table->frozen = frozen; });
+      .def("freeze", [](TableHandle& handle, bool frozen) {
+        handle.table->access.freezes += frozen ? 1 : -1;
+      });
 }
 
 }  // namespace hotrows::bindings

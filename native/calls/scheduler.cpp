@@ -23,7 +23,9 @@ void Scheduler::run_search(Task& task) {
   SearchRequest request = parse_search(task.body, engine_.limits().max_message_bytes);
   request.reads.client = task.request.client;
   task.queue_slot.reset();  // The search takes a new slot, whose size includes the reply.
-  Neighbours found = search(engine_, request, task.deadline, [&] { return task.withdrawn.load(); });
+  Neighbours found = search(engine_, request, task.deadline, [&] {
+    if (task.withdrawn) throw Timeout("the search was cancelled while it ran");
+  });
   task.set_reply([&](protobuf::Writer& out) { write_neighbours(found, out); });
   task.queue_slot = std::move(found.queue_slot);
 }

@@ -34,8 +34,9 @@ class Scheduler {
   Engine& engine_;
   SlowRequestLog slow_requests_;
   TaskQueue searches_, dense_;
-  // The engine runs one search at a time, while the second thread prepares the next.
-  std::array<std::jthread, 2> search_threads_;
+  // This many searches take turns on the device, so a few long ones do not keep a short one
+  // waiting.
+  std::array<std::jthread, 8> search_threads_;
 };
 
 }  // namespace hotrows

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "cpu/common/cores.h"
 #include "cpu/read/read.h"
 #include "cpu/search/searcher.h"
 #include "cpu/write/write.h"
@@ -25,31 +26,62 @@ struct Task {
   std::function<void()> run;
 };
 
-// Splits a read op at bag boundaries into light tasks. A single large bag stays one task.
-void add_chunks(const Op& op, std::vector<Task>& tasks) {
-  const Selection& selection = op.selection;
-  const RowsView rows = op.table->shape();
-  const auto work = [&](uint32_t first, uint32_t last) {
-    return (selection.begin(last) - selection.begin(first)) * (sizeof(int64_t) + rows.row_bytes()) +
-           size_t{last - first} * rows.dim * size_of(op.dtype);
-  };
-  for (uint32_t first = 0, last; first < selection.bags; first = last) {
-    uint32_t count = selection.bags - first;
-    while (count > 1 && work(first, first + count) > kLightWork / 2) count /= 2;
-    last = first + count;
-    tasks.push_back({work(first, last), [&op, first, last] { cpu::read(op, first, last); }});
+// `SegmentResults` holds the pooled segments of a part until the last of its tasks combines them.
+struct SegmentResults {
+  explicit SegmentResults(const ReadPart& part)
+      : rows(size_t{part.last - part.first} * part.op->table->shape().dim),
+        counts(part.last - part.first),
+        unfinished(counts.size()) {}
+
+  std::vector<float> rows;
+  std::vector<uint32_t> counts;
+  std::atomic<size_t> unfinished;
+};
+
+void pool_segments(const ReadPart& chunk, const ReadPart& whole, SegmentResults& results) {
+  const size_t at = chunk.first - whole.first, count = chunk.last - chunk.first;
+  cpu::pool_segments(chunk, &results.rows[at * whole.op->table->shape().dim], &results.counts[at]);
+  if ((results.unfinished -= count) == 0)
+    cpu::combine_segments(whole, results.rows.data(), results.counts.data());
+}
+
+// Splits a part of a read into tasks, which are light unless a single unit is not.
+void add_chunks(const ReadPart& part, std::vector<Task>& tasks) {
+  const auto results = part.op->segments.count ? std::make_shared<SegmentResults>(part) : nullptr;
+  for (uint32_t first = part.first; first < part.last;) {
+    ReadPart chunk = ReadPart::of(*part.job, *part.op, first, part.last);
+    while (chunk.last - first > 1 && chunk.work() > kLightWork / 2)
+      chunk = ReadPart::of(*part.job, *part.op, first, first + (chunk.last - first) / 2);
+    tasks.push_back({chunk.work(), [chunk, &part, results] {
+                       if (chunk.job->withdrawn) return;
+                       results ? pool_segments(chunk, part, *results) : cpu::read(chunk);
+                     }});
+    first = chunk.last;
   }
 }
 
-// `CpuStream` runs a batch as tasks, in any order. The stream's own thread takes tasks of any size,
-// so that large batches overlap as they do on a GPU. The thread that polls `done` takes the light
-// ones, so a small batch needs no second thread and a large read runs on two.
+// `CpuStream` runs a batch as tasks, in any order. The stream's own threads take tasks of any size,
+// so that batches overlap as they do on a GPU. The thread that polls `done` takes the light ones,
+// so a small batch needs no second thread. It takes none of a large read, which would delay small
+// ones.
 class CpuStream final : public Stream {
  public:
-  void read(std::span<Job* const> jobs) override {
+  explicit CpuStream(StreamKind kind)
+      : light_work_(kind == StreamKind::kLargeReads ? 0 : kLightWork) {
+    const unsigned threads = light_work_ ? 1 : std::max(cpu::half_of_the_cores(), 2u);
+    while (threads_.size() < threads)
+      threads_.emplace_back([this](std::stop_token stop) { serve(stop); });
+  }
+
+  void read(std::span<const ReadPart> parts) override {
     std::vector<Task> tasks;
-    for (const Job* job : jobs) {
-      for (const Op& op : job->ops) add_chunks(op, tasks);
+    for (const ReadPart& part : parts) {
+      try {
+        add_chunks(part, tasks);
+      } catch (const std::bad_alloc&) {
+        part.job->error = std::make_exception_ptr(
+            OutOfMemory("the host has no memory for this read; send fewer ids at a time"));
+      }
     }
     start(std::move(tasks));
   }
@@ -68,7 +100,8 @@ class CpuStream final : public Stream {
     }
     const auto prepare_all = [this, jobs] {
       for (const Job* job : jobs) {
-        for (const Step& step : job->steps) cpu::prepare(step, prepared_[step.index]);
+        for (const Step& step : job->steps)
+          cpu::prepare(step, prepared_[step.index], job->withdrawn);
       }
     };
     start({{write_work_, prepare_all}});
@@ -91,7 +124,7 @@ class CpuStream final : public Stream {
 
   bool done() override {
     std::unique_lock lock(mutex_);
-    for (size_t work = 0; next_ < tasks_.size() && (work += tasks_[next_].work) <= kLightWork;) {
+    for (size_t work = 0; next_ < tasks_.size() && (work += tasks_[next_].work) <= light_work_;) {
       run_next(lock);
     }
     return unfinished_ == 0;
@@ -105,7 +138,7 @@ class CpuStream final : public Stream {
     tasks_ = std::move(tasks);
     next_ = 0;
     unfinished_ = tasks_.size();
-    if (work > kLightWork) wake_.notify_one();
+    if (work > light_work_) wake_.notify_all();
   }
 
   void run_next(std::unique_lock<std::mutex>& lock) {
@@ -121,6 +154,7 @@ class CpuStream final : public Stream {
     while (wake_.wait(lock, stop, [&] { return next_ < tasks_.size(); })) run_next(lock);
   }
 
+  const size_t light_work_;
   std::vector<cpu::Prepared> prepared_;
   size_t write_work_ = 0;
 
@@ -128,7 +162,7 @@ class CpuStream final : public Stream {
   std::condition_variable_any wake_;
   std::vector<Task> tasks_;
   size_t next_ = 0, unfinished_ = 0;
-  std::jthread thread_{[this](std::stop_token stop) { serve(stop); }};
+  std::vector<std::jthread> threads_;
 };
 
 // `CpuBackend` keeps tables in host memory and runs jobs on host threads. It is the readable
@@ -146,6 +180,9 @@ class CpuBackend final : public Backend {
   }
   DeviceMemory physical_memory() const override { return host_memory(); }
   bool shares_host_memory() const override { return true; }
+  ReadCosts read_costs() const override {
+    return {.slice_bytes = size_t{64} << 20, .bus_byte = 0, .initial_byte = 32};
+  }
 
   Memory allocate_block(size_t bytes, Placement) override { return allocate_pages(bytes); }
   std::unique_ptr<VirtualRegion> reserve_region(Placement) override {
@@ -155,10 +192,13 @@ class CpuBackend final : public Backend {
     return Memory(static_cast<std::byte*>(std::aligned_alloc(128, bytes)), std::free);
   }
 
-  void initialise(const RowsView& rows, const Init& init, Shard shard) override {
-    cpu::initialise(rows, init, shard);
+  void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard,
+                  Placement) override {
+    cpu::initialise(rows, first, init, shard);
   }
-  void fill(float* values, size_t count, float value) override { cpu::fill(values, count, value); }
+  void fill(float* values, size_t count, float value, Placement) override {
+    cpu::fill(values, count, value);
+  }
   void clear(void* device, size_t bytes) override { memset(device, 0, bytes); }
   void copy(void* to, const void* from, size_t bytes, Placement) override {
     if (bytes) memcpy(to, from, bytes);
@@ -169,7 +209,9 @@ class CpuBackend final : public Backend {
     }
   }
 
-  std::unique_ptr<Stream> make_stream(bool) override { return std::make_unique<CpuStream>(); }
+  std::unique_ptr<Stream> make_stream(StreamKind kind) override {
+    return std::make_unique<CpuStream>(kind);
+  }
   std::unique_ptr<Searcher> make_searcher() override { return cpu::make_searcher(); }
 };
 

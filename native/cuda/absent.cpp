@@ -21,4 +21,6 @@ std::unique_ptr<dense::Device> dense::make_cuda_device(int, const Libraries&, Me
 
 std::string cuda_build() { return ""; }
 
+void ignore_other_threads_captures() {}
+
 }  // namespace hotrows

@@ -22,13 +22,19 @@ using Scope = cuda::Device::Scope;
 // no allocation.
 constexpr size_t kSpareAddresses = 1 << 16;
 
+cuda::Priority priority_of(StreamKind kind) {
+  // Reads of a table wait while a write to it applies, so large writes come before large reads.
+  if (kind == StreamKind::kLargeWrites) return cuda::Priority::kLargeWrite;
+  return kind == StreamKind::kLargeReads ? cuda::Priority::kBackground : cuda::Priority::kUrgent;
+}
+
 // A `CudaStream` runs batches of reads or of writes on one CUDA stream.
 class CudaStream final : public Stream {
  public:
-  CudaStream(const cuda::Device& device, bool writes)
-      : device_(device),
-        stream_(device.make_stream(writes ? cuda::Priority::kWrite : cuda::Priority::kRead)) {
-    if (!writes) spare_ = device.scratch(kSpareAddresses * sizeof(int64_t), stream_.get());
+  CudaStream(const cuda::Device& device, StreamKind kind)
+      : device_(device), stream_(device.make_stream(priority_of(kind))) {
+    if (kind == StreamKind::kSmallReads || kind == StreamKind::kLargeReads)
+      spare_ = device.scratch(kSpareAddresses * sizeof(int64_t), stream_.get());
     device.scratch_pool().add_stream(stream_.get());
   }
   ~CudaStream() override {
@@ -37,10 +43,10 @@ class CudaStream final : public Stream {
     spare_.reset();
   }
 
-  void read(std::span<Job* const> jobs) override {
+  void read(std::span<const ReadPart> parts) override {
     const Scope scope(device_);
     const std::span spare(reinterpret_cast<int64_t*>(spare_.get()), spare_ ? kSpareAddresses : 0);
-    cuda::read(jobs, spare, device_, stream_.get());
+    cuda::read(parts, spare, device_, stream_.get());
   }
 
   void prepare(std::span<Job* const> jobs) override {
@@ -85,9 +91,9 @@ class CudaBackend final : public Backend {
     cuda::load_read_kernels();
     cuda::load_prepare_kernels();
     cuda::load_apply_kernels();
-    blocking([&](cudaStream_t stream) { cuda::load_sort_kernels(device_, stream); });
+    blocking(0, [&](cudaStream_t stream) { cuda::load_sort_kernels(device_, stream); });
     cuda::load_length_kernels();
-    lengths_stream_ = device_.make_stream(cuda::Priority::kRead);
+    lengths_stream_ = device_.make_stream(cuda::Priority::kUrgent);
     device_.scratch_pool().add_stream(lengths_stream_.get());
   }
   ~CudaBackend() override {
@@ -110,6 +116,9 @@ class CudaBackend final : public Backend {
   DeviceMemory physical_memory() const override { return device_.memory(); }
   void release_cached() override { device_.release_scratch(); }
   bool shares_host_memory() const override { return false; }
+  ReadCosts read_costs() const override {
+    return {.slice_bytes = size_t{1} << 30, .bus_byte = 16, .initial_byte = 4};
+  }
 
   Memory allocate_block(size_t bytes, Placement placement) override {
     if (placement == Placement::kHost)
@@ -123,6 +132,12 @@ class CudaBackend final : public Backend {
   }
 
   Memory allocate_staging(size_t bytes) override {
+    // cudaHostAlloc blocks all other calls for about 0.3 ms a megabyte. Pinning pages that are
+    // ready is over ten times faster, and is done in chunks.
+    constexpr size_t kChunkedFrom = size_t{1} << 20;
+    if (auto region = bytes >= kChunkedFrom ? cuda::reserve_pinned(device_, bytes) : nullptr) {
+      if (Memory block = map_in_parallel(std::move(region), bytes)) return block;
+    }
     const Scope scope(device_);
     void* block = nullptr;
     if (!cuda::had_room(cudaHostAlloc(&block, bytes, cudaHostAllocMapped), "pinning memory"))
@@ -131,17 +146,22 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<VirtualRegion> reserve_region(Placement placement) override {
-    return cuda::reserve(device_, placement);
+    return placement == Placement::kHost ? cuda::reserve_pinned(device_, host_memory().total)
+                                         : cuda::reserve_on_device(device_);
   }
 
-  void initialise(const RowsView& rows, const Init& init, Shard shard) override {
-    blocking([&](cudaStream_t stream) { cuda::initialise(rows, init, shard, stream); });
+  void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard,
+                  Placement placement) override {
+    blocking((rows.slots - first) * rows.row_bytes(), [&](cudaStream_t stream) {
+      cuda::initialise(rows, first, init, shard, placement, stream);
+    });
   }
-  void fill(float* values, size_t count, float value) override {
-    blocking([&](cudaStream_t stream) { cuda::fill(values, count, value, stream); });
+  void fill(float* values, size_t count, float value, Placement placement) override {
+    blocking(count * sizeof(float),
+             [&](cudaStream_t stream) { cuda::fill(values, count, value, placement, stream); });
   }
   void clear(void* device, size_t bytes) override {
-    blocking([&](cudaStream_t stream) {
+    blocking(bytes, [&](cudaStream_t stream) {
       check(cudaMemsetAsync(device, 0, bytes, stream), "clearing memory");
     });
   }
@@ -151,20 +171,21 @@ class CudaBackend final : public Backend {
       memcpy(to, from, bytes);
       return;
     }
-    blocking([&](cudaStream_t stream) {
-      check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying memory");
-    });
+    blocking(bytes, [&](cudaStream_t stream) { cuda::copy_async(to, from, bytes, stream); });
   }
   void rehash(const IndexView& from, const IndexView& to) override {
-    blocking([&](cudaStream_t stream) { cuda::rehash(from, to, stream); });
+    blocking(from.cell_count * sizeof(IndexCell),
+             [&](cudaStream_t stream) { cuda::rehash(from, to, stream); });
   }
-  Memory scan_lengths(const int64_t* lengths, uint32_t bags, std::span<uint64_t> sums) override {
+  Memory scan_lengths(const int64_t* lengths, uint32_t bags, std::span<uint64_t> sums,
+                      uint64_t* has_long_bag) override {
     const Scope scope(device_);
     const cudaStream_t stream = lengths_stream_.get();
     const size_t bytes = sums.size() * (size_t{bags} + 1) * sizeof(uint32_t);
     Memory offsets = device_.scratch(bytes, stream);
     if (!offsets) throw cuda::no_scratch_error(bytes, "request", "bags");
-    cuda::scan_lengths(lengths, bags, reinterpret_cast<uint32_t*>(offsets.get()), sums, stream);
+    cuda::scan_lengths(lengths, bags, reinterpret_cast<uint32_t*>(offsets.get()), sums,
+                       has_long_bag, stream);
     check(cudaStreamSynchronize(stream), "waiting for the GPU");
     // The job's owner frees the offsets, on a thread that may be using another GPU.
     return Memory(offsets.release(), [this, free = offsets.get_deleter()](std::byte* block) {
@@ -173,9 +194,9 @@ class CudaBackend final : public Backend {
     });
   }
 
-  std::unique_ptr<Stream> make_stream(bool writes) override {
+  std::unique_ptr<Stream> make_stream(StreamKind kind) override {
     const Scope scope(device_);
-    return std::make_unique<CudaStream>(device_, writes);
+    return std::make_unique<CudaStream>(device_, kind);
   }
   std::unique_ptr<Searcher> make_searcher() override { return cuda::make_searcher(device_); }
 
@@ -188,11 +209,12 @@ class CudaBackend final : public Backend {
   }
 
   // Runs `start` on a new stream and waits for it, so that it neither waits for other work nor
-  // delays any.
+  // delays any. Work on few bytes, such as the health probe, has the priority of small requests.
   template <class Start>
-  void blocking(Start start) {
+  void blocking(size_t bytes, Start start) {
     const Scope scope(device_);
-    const cuda::OwnedStream stream = device_.make_stream(cuda::Priority::kBackground);
+    const cuda::OwnedStream stream = device_.make_stream(
+        bytes <= kSmallWork ? cuda::Priority::kUrgent : cuda::Priority::kBackground);
     start(stream.get());
     check(cudaStreamSynchronize(stream.get()), "waiting for the GPU");
   }
@@ -210,6 +232,14 @@ std::unique_ptr<Backend> make_cuda_backend(int ordinal) try {
   // An `Error` is not a runtime_error, so it passes through with its own message.
   throw Unavailable(
       concat("cuda:", ordinal, " is not usable (", error.what(), "); check nvidia-smi"));
+}
+
+void ignore_other_threads_captures() {
+  const auto exchange = cuda::driver().cuThreadExchangeStreamCaptureMode;
+  // In this mode, CUDA still rejects the calls that are unsafe in the thread's own capture.
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+  if (!exchange || exchange(&mode) != CUDA_SUCCESS) return;
+  if (mode == CU_STREAM_CAPTURE_MODE_RELAXED) exchange(&mode);
 }
 
 std::string cuda_build() {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <thread>
 
 #include "base/errors.h"
 #include "base/format.h"
@@ -23,11 +24,16 @@ size_t footprint(size_t bytes) {
 
 }  // namespace
 
+void Stream::wait_until_stopped() try {
+  while (!done()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+} catch (const std::exception&) {  // A stream that throws runs nothing more.
+}
+
 // A `ChargedRegion` wraps a region on the device, and charges the budget for what is mapped.
 class Backend::ChargedRegion final : public VirtualRegion {
  public:
   ChargedRegion(Backend& backend, std::unique_ptr<VirtualRegion> inner)
-      : VirtualRegion(inner->start, inner->limit, inner->granularity),
+      : VirtualRegion(inner->start, inner->limit, inner->granularity, inner->largest_chunk),
         backend_(backend),
         inner_(std::move(inner)) {}
 
@@ -109,7 +115,7 @@ std::unique_ptr<VirtualRegion> Backend::reserve(Placement placement) {
   return std::make_unique<ChargedRegion>(*this, std::move(region));
 }
 
-Memory Backend::scan_lengths(const int64_t*, uint32_t, std::span<uint64_t>) {
+Memory Backend::scan_lengths(const int64_t*, uint32_t, std::span<uint64_t>, uint64_t*) {
   throw InvalidRequest("lengths must be in host memory");
 }
 

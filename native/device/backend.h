@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/checkpoint.h"
 #include "device/cache_view.h"
 #include "device/hash_index.h"
 #include "device/searcher.h"
@@ -16,6 +17,7 @@
 namespace hotrows {
 
 struct Job;
+struct ReadPart;
 struct Step;
 class Table;
 
@@ -30,6 +32,16 @@ struct Refill {
   bool ages = false;
 };
 
+// A `StreamKind` says what a stream runs. Small batches get the device before large ones do.
+enum class StreamKind { kSmallReads, kLargeReads, kSmallWrites, kLargeWrites };
+
+// `ReadCosts` describes a device's speed. Work is measured in bytes of the device's own memory.
+struct ReadCosts {
+  size_t slice_bytes;     // Long work is divided into slices of about this size.
+  uint32_t bus_byte;      // This is the extra work of a byte that is in the host's memory.
+  uint32_t initial_byte;  // This is the extra work of a byte of a random initial row.
+};
+
 // A `Stream` runs one batch of jobs at a time, asynchronously. The arguments of a call must stay
 // alive and unchanged until `done` returns true. After an OutOfMemory nothing has been started; any
 // other exception means that the device has failed.
@@ -37,9 +49,9 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Starts a batch of reads. If there is no memory for a job, that job gets an error and the others
-  // run.
-  virtual void read(std::span<Job* const> jobs) = 0;
+  // Starts a batch of reads, in which the parts of each job are consecutive. If there is no memory
+  // for a job, that job gets an error and the others run.
+  virtual void read(std::span<const ReadPart> parts) = 0;
   // Starts the part of a write that leaves its tables unchanged. This fills the ops' counters, and
   // sets the fault flag of a job that has bad data on the device or lacks a required key.
   virtual void prepare(std::span<Job* const> jobs) = 0;
@@ -52,6 +64,8 @@ class Stream {
   // Returns whether the batch has finished. It never waits, but may run a little of the work
   // itself.
   virtual bool done() = 0;
+  // Waits until the stream runs nothing, even if the device has failed.
+  void wait_until_stopped();
 };
 
 // A `Backend` allocates a device's memory and creates its streams and searchers. It is thread-safe.
@@ -73,6 +87,7 @@ class Backend {
   const std::shared_ptr<MemoryBudget>& budget() const { return shared_budget_; }
   // Returns whether kernels can write to any host memory, and not only to staging memory.
   virtual bool shares_host_memory() const = 0;
+  virtual ReadCosts read_costs() const = 0;
 
   // Both functions return null if there is no room. Staging memory is host memory that kernels can
   // read and write; with a GPU it is pinned.
@@ -86,9 +101,11 @@ class Backend {
   // Reserves addresses for memory that grows in place, or returns null if that is not possible.
   std::unique_ptr<VirtualRegion> reserve(Placement placement);
 
-  // Fills each slot of a dense table with the initial row of its id.
-  virtual void initialise(const RowsView& rows, const Init& init, Shard shard) = 0;
-  virtual void fill(float* values, size_t count, float value) = 0;
+  // Fills a dense table's slots from `first` to the end of `rows` with the initial rows of their
+  // ids.
+  virtual void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard,
+                          Placement placement) = 0;
+  virtual void fill(float* values, size_t count, float value, Placement placement) = 0;
   virtual void clear(void* device, size_t bytes) = 0;
   // Copies from memory with this placement to memory with the same placement, or to the host.
   virtual void copy(void* to, const void* from, size_t bytes, Placement placement) = 0;
@@ -96,11 +113,13 @@ class Backend {
   virtual void rehash(const IndexView& from, const IndexView& to) = 0;
   // Turns lengths in the device's memory, of shape [sums.size(), bags], into offsets. It returns
   // device memory with `bags` + 1 uint32 offsets for each row, which start at 0, and writes each
-  // row's sum to `sums`, which must be staging memory. A length that is negative or over 2^31
-  // counts as 2^31, so that the sum shows it. Only a GPU takes a caller's arrays in its memory.
-  virtual Memory scan_lengths(const int64_t* lengths, uint32_t bags, std::span<uint64_t> sums);
+  // row's sum to `sums`. A length that is negative or over 2^31 counts as 2^31, so that the sum
+  // shows it. It sets `has_long_bag` to 1 if a bag is long. Both outputs must be staging memory.
+  // Only a GPU takes a caller's arrays in its memory.
+  virtual Memory scan_lengths(const int64_t* lengths, uint32_t bags, std::span<uint64_t> sums,
+                              uint64_t* has_long_bag);
 
-  virtual std::unique_ptr<Stream> make_stream(bool writes) = 0;
+  virtual std::unique_ptr<Stream> make_stream(StreamKind kind) = 0;
   virtual std::unique_ptr<Searcher> make_searcher() = 0;
 
  protected:
@@ -124,5 +143,8 @@ std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend(int ordinal);
 // Returns this build's CUDA version and architectures, or an empty string if it has no CUDA.
 std::string cuda_build();
+// Lets this thread make CUDA calls while another thread captures a CUDA graph. By default, CUDA
+// fails such calls and spoils the capture.
+void ignore_other_threads_captures();
 
 }  // namespace hotrows

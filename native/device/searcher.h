@@ -2,9 +2,9 @@
 // few queries.
 #pragma once
 
-#include <functional>
 #include <optional>
 
+#include "base/checkpoint.h"
 #include "device/hash_index.h"
 #include "device/ranking.h"
 #include "device/views.h"
@@ -67,9 +67,7 @@ struct Sweep {
   Exclusions exclusions;  // Its offsets start at 0.
   Hit* hits;              // The output: k hits for each query, best first.
   uint32_t* counts;
-  // The searcher calls this every few milliseconds, on the caller's thread. It throws to abort the
-  // sweep.
-  std::function<void()> check_time;
+  Checkpoint checkpoint;
 };
 
 // A `Searcher` runs sweeps on a device, for one thread at a time. Its calls block, and run beside

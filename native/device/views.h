@@ -48,6 +48,7 @@ struct StateView {
 struct IdCounters {
   // A GPU fills one `IdCounters` for each block of this many ids.
   static constexpr uint32_t kIds = 512;
+  static size_t blocks_for(size_t ids) { return (ids + kIds - 1) / kIds; }
 
   uint32_t absent = 0, first_absent = UINT32_MAX;
   uint32_t hits = 0, misses = 0;  // Cache hits and misses.

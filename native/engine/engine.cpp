@@ -2,6 +2,7 @@
 
 #include "base/crc32c.h"
 #include "base/errors.h"
+#include "request/faults.h"
 #include "request/validate.h"
 
 namespace hotrows {
@@ -33,7 +34,7 @@ std::optional<std::string> Engine::failure() try {
   if (!probe_memory_ && !(probe_memory_ = backend_->allocate_staging(128))) throw std::bad_alloc();
   float* value = reinterpret_cast<float*>(probe_memory_.get());
   *value = -1;
-  backend_->fill(value, 1, ++probe_count_);
+  backend_->fill(value, 1, ++probe_count_, Placement::kHost);
   if (*value != probe_count_) throw DeviceError("a kernel ended without writing its result");
   return std::nullopt;
 } catch (const DeviceError& error) {
@@ -98,8 +99,7 @@ void Engine::reserve(Job& job, std::span<const Destination> destinations) {
   const auto lay_out = [&](BumpAllocator block) {
     for (size_t i = 0; i < job.groups.size(); ++i) {
       const OpGroup& group = job.groups[i];
-      const bool reachable =
-          group.first().ids_on_device || job.rows_on_device || backend_->shares_host_memory();
+      const bool reachable = group.first().rows_on_device || backend_->shares_host_memory();
       Destination to{};
       if (!destinations.empty() && reachable) {
         to = destinations[i];
@@ -132,10 +132,18 @@ void Engine::collect(const Job& job, std::span<const Destination> destinations) 
   }
 }
 
-void Engine::run(Job& job, std::span<const Destination> destinations) {
+void Engine::run(Job& job, std::span<const Destination> destinations,
+                 const Checkpoint& checkpoint) {
   reserve(job, destinations);
   Job* const jobs[] = {&job};
   executor_.submit(jobs, kBlockingTimeBudget);
+  try {
+    while (checkpoint && !executor_.wait(job, kCheckpointInterval)) checkpoint();
+  } catch (...) {
+    executor_.withdraw(job);
+    executor_.wait(job);
+    throw;
+  }
   executor_.wait(job);
   collect(job, destinations);
 }

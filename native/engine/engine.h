@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "engine/searcher_pool.h"
 #include "executor/executor.h"
 #include "request/catalog.h"
 #include "wire/request_parser.h"
@@ -17,7 +18,7 @@ struct Limits {
 };
 
 // A `Destination` is the caller's own memory for the result of a read op. It is device memory if
-// the op's ids are on the device or the job has `rows_on_device`, and otherwise host memory.
+// the op has `rows_on_device`, and otherwise host memory.
 struct Destination {
   void* rows;
   uint8_t* found;
@@ -43,10 +44,7 @@ class Engine {
   const Limits& limits() const { return limits_; }
   AdmissionControl& admission() { return admission_; }
   StagingPool& staging() { return staging_; }
-  // Only the holder of `search_mutex` may use the searcher. Searches run one at a time, because
-  // concurrent searches would only compete for memory bandwidth.
-  Searcher& searcher() { return *searcher_; }
-  std::timed_mutex& search_mutex() { return search_mutex_; }
+  SearcherPool& searchers() { return searchers_; }
   // Returns the eventfd that is signalled when a job that Python is watching finishes.
   int finished_fd() const { return finished_fd_; }
 
@@ -74,7 +72,8 @@ class Engine {
   // results that are not already there.
   void collect(const Job& job, std::span<const Destination> destinations = {});
   // Runs a validated job to its end: reserves, submits, waits and collects.
-  void run(Job& job, std::span<const Destination> destinations = {});
+  void run(Job& job, std::span<const Destination> destinations = {},
+           const Checkpoint& checkpoint = {});
 
   // Runs a write of one op on a table that is not yet in the catalog. The write gets no version and
   // is not logged.
@@ -84,8 +83,8 @@ class Engine {
   // are not listed.
   void replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
               const std::unordered_map<std::string, uint64_t>& restored_at, int log_format);
-  // Waits until all earlier writes have applied, and returns the version. Later writes stay in the
-  // queue until `Executor::end_write_barrier`.
+  // Waits until no write is running, and returns the version. Writes then stay in the queue until
+  // `Executor::end_write_barrier`.
   uint64_t begin_write_barrier(double timeout);
 
  private:
@@ -100,8 +99,7 @@ class Engine {
   // This is pinned host memory, so the test works even if the device is full.
   Memory probe_memory_;
   uint16_t probe_count_ = 0;
-  const std::unique_ptr<Searcher> searcher_ = backend_->make_searcher();
-  std::timed_mutex search_mutex_;
+  SearcherPool searchers_{*backend_};
   std::atomic<uint64_t> misrouted_{0};
   Executor executor_;
   const int finished_fd_ = executor_.make_event_fd();

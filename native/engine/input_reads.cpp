@@ -56,7 +56,7 @@ bool InputReads::stale() const {
   return std::ranges::any_of(tables_, [](const auto& table) { return table->retired.load(); });
 }
 
-uint64_t InputReads::run(const std::vector<uintptr_t>& addresses) {
+uint64_t InputReads::run(const std::vector<uintptr_t>& addresses, const Checkpoint& checkpoint) {
   if (addresses.empty() || addresses.size() != results_.size()) {
     throw std::logic_error("the reads cannot run");
   }
@@ -67,7 +67,7 @@ uint64_t InputReads::run(const std::vector<uintptr_t>& addresses) {
   std::vector<Destination> destinations;
   for (uintptr_t address : addresses)
     destinations.push_back({reinterpret_cast<void*>(address), nullptr});
-  engine_->run(*job, destinations);
+  engine_->run(*job, destinations, checkpoint);
   close();
   return job->version;
 }

@@ -32,7 +32,7 @@ class InputReads {
   bool stale() const;
   // Writes each op's rows to its address, and returns the version. It does not report which ids
   // were found.
-  uint64_t run(const std::vector<uintptr_t>& addresses);
+  uint64_t run(const std::vector<uintptr_t>& addresses, const Checkpoint& checkpoint);
   void close();
 
  private:

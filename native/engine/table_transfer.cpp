@@ -1,7 +1,6 @@
 #include "engine/table_transfer.h"
 
 #include <numeric>
-#include <thread>
 
 #include "base/errors.h"
 #include "base/format.h"
@@ -11,47 +10,8 @@
 namespace hotrows {
 namespace {
 
-// Memory is pinned and copied in chunks, so that lookups get their share of the driver and the bus.
-// One copy may not span two chunks that were pinned separately.
+// Memory is copied in chunks, so that lookups get their share of the driver and the bus.
 constexpr size_t kChunk = size_t{16} << 20;
-constexpr size_t kMaxThreads = 8;
-
-// `MappedChunks` owns a range of pinned host memory that is mapped in chunks. Several threads map
-// the chunks, because Linux zeroes pages much more slowly than a GPU fills them.
-class MappedChunks {
- public:
-  MappedChunks(std::unique_ptr<VirtualRegion> region, size_t count)
-      : region_(std::move(region)), mapped_(count) {}
-  ~MappedChunks() {
-    for (size_t i = 0; i < mapped_.size(); ++i) {
-      if (mapped_[i]) region_->unmap(i * kChunk, kChunk);
-    }
-  }
-
-  // Maps all chunks and returns their start, or null if any chunk could not be mapped.
-  std::byte* map() {
-    const size_t count =
-        std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, kMaxThreads);
-    std::atomic<size_t> next{0};
-    std::vector<std::jthread> threads;
-    while (threads.size() < count) {
-      threads.emplace_back([&] {
-        try {
-          for (size_t i; (i = next++) < mapped_.size();) {
-            if (!(mapped_[i] = region_->map(i * kChunk, kChunk))) break;
-          }
-        } catch (const DeviceError&) {  // The later copy will report the failure.
-        }
-      });
-    }
-    threads.clear();
-    return std::ranges::count(mapped_, 0) ? nullptr : region_->start;
-  }
-
- private:
-  const std::unique_ptr<VirtualRegion> region_;
-  std::vector<char> mapped_;
-};
 
 // A `PartMemory` is an address within a table, and says whether that is host or device memory.
 struct PartMemory {
@@ -77,12 +37,8 @@ PartMemory locate(const Table& table, TablePart part, size_t at, size_t bytes) {
 }  // namespace
 
 Memory allocate_for_copies(Backend& backend, size_t bytes) {
-  const size_t count = (bytes + kChunk - 1) / kChunk;
-  if (!host_has_room(bytes)) return nullptr;
-  auto region = count > 1 ? backend.reserve(Placement::kHost) : nullptr;
-  if (region && count * kChunk <= region->limit) {
-    auto chunks = std::make_shared<MappedChunks>(std::move(region), count);
-    if (std::byte* data = chunks->map()) return Memory(data, [chunks](std::byte*) {});
+  if (auto region = bytes > kChunk ? backend.reserve(Placement::kHost) : nullptr) {
+    if (Memory mapped = map_in_parallel(std::move(region), bytes)) return mapped;
   }
   Memory pages = allocate_pages(std::max<size_t>(bytes, 1));
   // Touching the pages here avoids page faults during the copy, when writes are blocked.

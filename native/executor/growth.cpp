@@ -12,7 +12,7 @@ bool TableGrowth::plan(std::span<Job* const> jobs) {
     if (job->failed()) continue;
     for (Step& step : job->steps) {
       step.new_keys = 0;
-      for (const Op* op : step.parts) step.new_keys += op->total_counters().new_entries;
+      for (const Op* op : step.parts) step.new_keys += op->counters.new_entries;
       const bool updates = step.kind == OpKind::kUpdate;
       if (!step.new_keys && !step.table->lacks({.state = updates})) continue;
       auto at = std::ranges::find(demands_, step.table, &std::pair<Table*, CapacityDemand>::first);

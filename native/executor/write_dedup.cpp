@@ -93,10 +93,15 @@ void WriteDedup::History::add(const Record& record) {
 }
 
 void WriteDedup::History::forget_oldest() {
-  forgotten_until = records.front().tick * kTickSeconds;
-  records.pop_front();
-  chain_links.pop_front();
-  ++first_number;
+  // Writes to different tables may apply out of order, but `check_retry` relies on the oldest
+  // record having a higher version than every forgotten one.
+  const uint64_t version = records.front().version;
+  do {
+    forgotten_until = records.front().tick * kTickSeconds;
+    records.pop_front();
+    chain_links.pop_front();
+    ++first_number;
+  } while (!records.empty() && records.front().version < version);
 }
 
 // The epoch is odd, because 0 means that a retry has no epoch.

@@ -13,6 +13,7 @@ constexpr auto kDriveTime = 60us;
 constexpr auto kRunningSpin = 2ms;
 // It spins for this long when part of a message has moved, because the rest is about to follow.
 constexpr auto kTransferSpin = 100us;
+constexpr size_t kHugeMessage = size_t{16} << 20;
 constexpr auto kTimeoutCheckInterval = 250ms;
 // A client that has moved no bytes for this long is disconnected if the queue is over half full.
 constexpr auto kStallTimeout = 1500ms;
@@ -34,6 +35,7 @@ IoThread::~IoThread() {
   eventfd_write(event_fd_, 1);
   thread_.join();
   helper_.reset();
+  huge_helper_.reset();
   for (LaneConnection* lane : running_) lane->transfer->exchange().withdraw();
   for (LaneConnection* lane : running_) lane->transfer->exchange().wait();
 }
@@ -83,7 +85,7 @@ void IoThread::run_guarded(LaneConnection& lane, Work work) try {
 // Runs a slow step, which must not throw. `handle_notifications` then takes the lane's next step.
 template <class Work>
 void IoThread::run_on_helper(LaneConnection& lane, State state, Work work) {
-  helper_->run([this, &lane, work] {
+  (lane.header.size > kHugeMessage ? huge_helper_ : helper_)->run([this, &lane, work] {
     work();
     std::lock_guard lock(mutex_);
     back_from_helper_.push_back(&lane);
@@ -319,10 +321,10 @@ void IoThread::release_transfer(LaneConnection& lane) {
   release(std::move(lane.transfer), bytes);
 }
 
-// Drops a reference to memory. Freeing a large pinned block is slow, so the helper does that.
+// Drops a reference to memory. Freeing a large pinned block is slow, so a helper does that.
 void IoThread::release(std::shared_ptr<void> memory, size_t bytes) {
-  constexpr size_t kSlowToFree = size_t{16} << 20;
-  if (bytes > kSlowToFree) helper_->run([held = std::move(memory)]() mutable { held.reset(); });
+  if (bytes > kHugeMessage)
+    huge_helper_->run([held = std::move(memory)]() mutable { held.reset(); });
 }
 
 void IoThread::check_timeouts() {

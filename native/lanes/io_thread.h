@@ -88,9 +88,11 @@ class IoThread {
   std::atomic<size_t> client_lanes_{0};
   std::atomic<bool> draining_{false}, stopping_{false};
 
-  // This thread does what would hold up the other lanes: it pins and frees large blocks of memory,
-  // and validates large requests.
+  // These threads do what would hold up the other lanes: they pin and free large blocks of memory,
+  // and validate large requests. Huge messages have their own, so that the rest do not wait for
+  // them.
   std::optional<BackgroundThread> helper_{std::in_place, "hotrows-check"};
+  std::optional<BackgroundThread> huge_helper_{std::in_place, "hotrows-check"};
   std::thread thread_;
 };
 

@@ -90,18 +90,22 @@ Memory allocate_pages(size_t bytes) {
   return Memory(static_cast<std::byte*>(pages), [bytes](std::byte* p) { munmap(p, bytes); });
 }
 
-std::unique_ptr<PageRegion> PageRegion::reserve() {
-  const size_t limit = host_memory().total / kHugePage * kHugePage;
-  void* mapping = mmap(nullptr, limit + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+std::unique_ptr<PageRegion> PageRegion::reserve(size_t bytes) {
+  const size_t limit = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+  void* mapping = mmap(nullptr, limit + kHostChunk, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
+  madvise(mapping, limit + kHostChunk, MADV_DONTFORK);
   return std::unique_ptr<PageRegion>(new PageRegion(static_cast<std::byte*>(mapping), limit));
 }
 
 PageRegion::PageRegion(std::byte* mapping, size_t limit)
-    : VirtualRegion(mapping + -reinterpret_cast<uintptr_t>(mapping) % kHugePage, limit, kHugePage),
+    : VirtualRegion(mapping + -reinterpret_cast<uintptr_t>(mapping) % kHostChunk, limit, kHugePage,
+                    kHostChunk),
       mapping_(mapping) {}
 
-PageRegion::~PageRegion() { munmap(mapping_, limit + kHugePage); }
+PageRegion::~PageRegion() {
+  if (!inherited()) munmap(mapping_, limit + kHostChunk);
+}
 
 bool PageRegion::map(size_t at, size_t bytes) {
   if (mprotect(start + at, bytes, PROT_READ | PROT_WRITE)) return false;
@@ -113,6 +117,7 @@ bool PageRegion::map(size_t at, size_t bytes) {
 }
 
 void PageRegion::unmap(size_t at, size_t bytes) {
+  if (inherited()) return;
   madvise(start + at, bytes, MADV_DONTNEED);
   mprotect(start + at, bytes, PROT_NONE);
 }

@@ -1,6 +1,8 @@
 // This header declares how host memory is measured and how it is allocated for tables.
 #pragma once
 
+#include <unistd.h>
+
 #include <string>
 
 #include "memory/memory.h"
@@ -16,11 +18,17 @@ bool host_has_room(size_t bytes);
 // Allocates whole pages, or returns null if they would not fit.
 Memory allocate_pages(size_t bytes);
 
-// A `PageRegion` is a `VirtualRegion` of ordinary host memory.
+// Host memory is mapped and pinned in chunks of this size, because NVIDIA's driver blocks other
+// threads' calls while it pins. A region starts at a multiple of it.
+inline constexpr size_t kHostChunk = size_t{8} << 20;
+
+// A `PageRegion` is a `VirtualRegion` of ordinary host memory. A forked child does not inherit it,
+// because Linux would otherwise copy all its pinned pages during the fork.
 class PageRegion : public VirtualRegion {
  public:
-  // Returns null if the address range cannot be reserved.
-  static std::unique_ptr<PageRegion> reserve();
+  // Reserves addresses for `bytes`, or by default for all of the host's memory. Returns null if
+  // that is not possible.
+  static std::unique_ptr<PageRegion> reserve(size_t bytes = host_memory().total);
   ~PageRegion() override;
 
   bool has_room(size_t bytes) const override { return host_has_room(bytes); }
@@ -30,7 +38,11 @@ class PageRegion : public VirtualRegion {
  private:
   PageRegion(std::byte* mapping, size_t limit);
 
+  // In a forked child, something else may be mapped at the region's addresses.
+  bool inherited() const { return getpid() != owner_; }
+
   std::byte* const mapping_;
+  const pid_t owner_ = getpid();
 };
 
 }  // namespace hotrows

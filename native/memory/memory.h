@@ -7,6 +7,8 @@
 #include <memory>
 #include <vector>
 
+#include "base/checkpoint.h"
+
 namespace hotrows {
 
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
@@ -31,20 +33,25 @@ inline constexpr size_t kHeadroom = size_t{128} << 20;
 // A `VirtualRegion` is a reserved range of addresses, parts of which can be backed with memory.
 class VirtualRegion {
  public:
-  VirtualRegion(std::byte* start, size_t limit, size_t granularity)
-      : start(start), limit(limit), granularity(granularity) {}
+  VirtualRegion(std::byte* start, size_t limit, size_t granularity, size_t largest_chunk)
+      : start(start), limit(limit), granularity(granularity), largest_chunk(largest_chunk) {}
   VirtualRegion(const VirtualRegion&) = delete;
   virtual ~VirtualRegion() = default;
 
   virtual bool has_room(size_t bytes) const = 0;
   // Backs a range with memory, or returns false if there is none. Both arguments are multiples of
-  // `granularity`.
+  // `granularity`, and `bytes` is at most `largest_chunk`.
   virtual bool map(size_t at, size_t bytes) = 0;
   virtual void unmap(size_t at, size_t bytes) = 0;
 
   std::byte* const start;
-  const size_t limit, granularity;
+  const size_t limit, granularity, largest_chunk;
 };
+
+// Backs the first `bytes` of a region of host memory, in chunks of its largest size, and returns
+// them. Returns null if there is no room. Several threads map the chunks, because Linux zeroes
+// pages much more slowly than a GPU fills them.
+Memory map_in_parallel(std::unique_ptr<VirtualRegion> region, size_t bytes);
 
 // `GrowingMemory` is a buffer that grows without moving, by mapping chunks of a `VirtualRegion`.
 class GrowingMemory {
@@ -55,7 +62,7 @@ class GrowingMemory {
   std::byte* data() const { return region_->start; }
   // Both functions leave at least `bytes` mapped in total. If there is no room, `grow` changes
   // nothing and returns false.
-  bool grow(size_t bytes);
+  bool grow(size_t bytes, const Checkpoint& checkpoint);
   void shrink(size_t bytes);
 
  private:

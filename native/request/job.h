@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <utility>
 
 #include "base/string_list.h"
 #include "device/locate.h"
+#include "device/long_bags.h"
 #include "device/staging_pool.h"
 #include "request/admission.h"
 #include "request/request.h"
@@ -14,6 +16,11 @@
 #include "table/table.h"
 
 namespace hotrows {
+
+// A job is small if its work is at most kSmallWork bytes. Small jobs run in batches, and have
+// priority on the device.
+inline constexpr size_t kSmallWork = size_t{8} << 20;
+inline constexpr size_t kMaxBatchJobs = 256;
 
 // An `Op` is one validated lookup, pool, put, update or delete on one table.
 struct Op {
@@ -39,6 +46,7 @@ struct Op {
   std::optional<Strings> strings;
   // `selection.slots` starts as the keys. For a keyed table, the backend replaces them with slots.
   Selection selection;
+  Segments segments;  // This is empty unless the op is a pool with a long bag.
   // The next fields describe the op's values, which have one row for each bag. They are the rows of
   // a put or the gradients of an update (`values`), or the result of a read (`rows`). All the
   // columns of a Features op point to one array, so use `first_element` and `stride` to address it.
@@ -51,6 +59,7 @@ struct Op {
   // Kernels count absent ids, new keys and cache hits here, in pinned memory. The span is empty if
   // the op has nothing to count.
   std::span<IdCounters> block_counters;
+  IdCounters counters;  // This is the sum of the kernels' counts so far.
   // A kernel sets this flag if a value is too large for `dtype`, and returns an infinity instead.
   uint32_t* overflow = nullptr;
   Missing missing = Missing::kInit;
@@ -59,6 +68,9 @@ struct Op {
   bool reports_found = false;
   // Arrays that the caller keeps on the device are validated by kernels, and not by the host.
   bool ids_on_device = false, values_on_device = false, weights_on_device = false;
+  // The host cannot see offsets on the device, so a kernel tells it whether a bag may be long.
+  bool offsets_on_device = false, may_have_long_bag = false;
+  bool rows_on_device = false;  // This is set if a read's result stays in the device's memory.
   // This is set if `values` still points into a staged request, where it may be unaligned. The GPU
   // copies such values itself and then validates them, so the host never reads them.
   bool values_staged = false;
@@ -96,8 +108,14 @@ struct Op {
   // Returns the size of a read's result: its rows, and its `found` flags if it reports them.
   size_t reply_bytes() const { return bytes() + size_t{reports_found} * selection.count; }
   // Estimates how many bytes the op moves when it runs.
-  size_t work() const {
-    return selection.count * (sizeof(int64_t) + table->shape().row_bytes()) + bytes();
+  size_t work() const { return selection.count * work_per_id() + bytes(); }
+  size_t work_per_id() const { return table->work_per_id(reads() && missing == Missing::kInit); }
+  // A read can be divided between any two of its units. These are its segments if it has any, and
+  // otherwise its bags. In a lookup, each id is a bag.
+  uint32_t units() const { return segments.count ? segments.count : selection.bags; }
+  // Returns the position of a unit's first id. The offsets must not be on the device.
+  uint32_t first_id_of(uint32_t unit) const {
+    return segments.count ? segments.offsets[unit] : selection.begin(unit);
   }
   // Returns the largest magnitude that `values` may contain.
   float value_limit() const {
@@ -105,15 +123,16 @@ struct Op {
     return held == DType::kInt8 ? kLargestInt8Value : largest(held);
   }
 
-  IdCounters total_counters() const {
+  // Moves what kernels have counted for this many ids to `counters`, and also returns it.
+  IdCounters collect_counters(uint32_t ids) {
+    const size_t blocks = std::min(IdCounters::blocks_for(ids), block_counters.size());
     IdCounters sum;
-    for (const IdCounters& each : block_counters) sum.add(each);
+    for (IdCounters& each : block_counters.first(blocks)) sum.add(std::exchange(each, {}));
+    counters.add(sum);
     return sum;
   }
   // Returns whether the reply to a finished read must include the `found` flags.
-  bool has_absent_ids() const {
-    return found && (selection.has_padding || total_counters().absent);
-  }
+  bool has_absent_ids() const { return found && (selection.has_padding || counters.absent); }
   RowLocator locator() const {
     const bool zeros = table->settings().init.kind == InitKind::kZeros;
     const uintptr_t initial = zeros ? reinterpret_cast<uintptr_t>(table->zero_row()) : kInitialRow;
@@ -133,6 +152,10 @@ struct OpGroup {
   size_t elements() const { return first().elements() * first().column.count; }
   size_t bytes() const { return elements() * size_of(first().dtype); }
   bool has_absent_ids() const { return std::ranges::any_of(ops, &Op::has_absent_ids); }
+  // Returns the Op whose row holds an element of the group's array.
+  const Op& op_of_element(size_t element) const {
+    return ops[element / first().table->shape().dim % ops.size()];
+  }
 };
 
 // A `Step` groups all the ops of one write that go to the same table. They apply together, so
@@ -167,7 +190,7 @@ struct Step {
 enum class JobKind : uint8_t {
   kRead,
   kWrite,
-  // A barrier is queued like a write, and blocks all later writes until it is ended.
+  // A barrier waits for the running writes, and keeps all others in the queue until it is ended.
   kWriteBarrier,
 };
 
@@ -177,11 +200,18 @@ struct JobTimes {
   Clock::duration logging{};  // This is the part of the run that a write spent on the log.
 };
 
+// `ReadProgress` says where a read's next slice begins, and how many slices have started.
+struct ReadProgress {
+  size_t op = 0;
+  uint32_t unit = 0, slices = 0;
+};
+
 // A `Job` is a validated request, together with its memory and its outcome. The submitter owns the
 // job and must keep it alive until it is done. The Executor owns no jobs, so it never spends time
 // freeing their memory.
 struct Job {
   JobKind kind = JobKind::kRead;
+  uint64_t client = 0;
   AdmissionControl::QueueSlot queue_slot;
   std::vector<Op> ops;
   std::vector<OpGroup> groups;
@@ -197,25 +227,29 @@ struct Job {
   // A write that fills a draft table, which is not yet in the catalog, gets no version.
   bool fills_draft = false;
   Memory inputs, outputs;
-  std::vector<Memory> device_offsets;  // The offsets of the bags whose lengths are on the device.
-  bool rows_on_device = false;
-  // This is set for the read that starts a search of this table. No write applies from the start
-  // of such a read until `Executor::end_search`.
+  // This holds the ops' segments, and the offsets of the bags whose lengths are on the device.
+  std::vector<Memory> bag_memory;
+  // This is set for the read that starts a search of this table. No write to the table applies from
+  // the start of such a read until `Executor::end_search`.
   std::shared_ptr<Table> searched;
   // This is the size of the part of `inputs` that kernels read. The counters that they write follow
   // it.
   size_t input_bytes = 0;
   // A kernel sets this flag, which is inside `inputs`, when it finds invalid data.
   uint32_t* fault = nullptr;
-  size_t work = 0;  // This estimates how many bytes the job moves when it runs.
+  size_t work = 0;      // This estimates how many bytes the job moves when it runs.
+  bool sliced = false;  // This is set for a read that is too long to run in one go.
   Clock::time_point deadline = Clock::time_point::max();
 
   // The remaining fields belong to the Executor until it sets `done`.
   JobTimes times;
   int event_fd = -1;  // The Executor signals this eventfd when the job is done.
   uint64_t version = 0;
-  bool search_running = false;
+  ReadProgress progress;
+  bool holds_searched = false;
+  bool runs_alone = false;  // This is set for a write whose batch has failed as a whole.
   std::exception_ptr error;
+  // Once a job is withdrawn, a backend may leave its reading or its preparation unfinished.
   std::atomic<bool> withdrawn{false}, done{false};
 
   // Returns the kind of the job's ops, or nothing if it has none or they differ.
@@ -225,12 +259,46 @@ struct Job {
     return ops[0].kind;
   }
   bool failed() const { return error || (fault && *fault); }
+  bool large() const { return work > kSmallWork; }
+  bool started() const { return times.started != Clock::time_point(); }
+  bool abandoned(Clock::time_point now) const { return withdrawn || deadline <= now; }
   bool stale() const {
     if (searched && searched->retired) return true;
     return std::ranges::any_of(ops, [](const Op& op) { return op.table->retired.load(); });
   }
-  bool frozen() const {
-    return std::ranges::any_of(steps, [](const Step& step) { return step.table->frozen.load(); });
+};
+
+// A `ReadPart` is the units [first, last) of a read op, which run in one slice of its job.
+struct ReadPart {
+  Job* job;
+  Op* op;
+  uint32_t first, last;
+  uint32_t first_id, last_id;
+
+  static ReadPart of(Job& job, Op& op, uint32_t first, uint32_t last) {
+    // The ends of a whole op are known even if its offsets are on the device.
+    const uint32_t last_id = last == op.units() ? op.selection.count : op.first_id_of(last);
+    return {&job, &op, first, last, first ? op.first_id_of(first) : 0, last_id};
+  }
+  uint32_t ids() const { return last_id - first_id; }
+  size_t result_bytes() const {
+    return size_t{last - first} * op->table->shape().dim * size_of(op->dtype);
+  }
+  size_t work() const { return ids() * op->work_per_id() + result_bytes(); }
+
+  // The last two methods are for an op that has segments. This one returns the range of the bags
+  // that have a segment in the part.
+  std::pair<uint32_t, uint32_t> bags() const {
+    const std::span starts(op->segments.of_bags, op->selection.bags);
+    return {std::ranges::upper_bound(starts, first) - starts.begin() - 1,
+            std::ranges::lower_bound(starts, last) - starts.begin()};
+  }
+  SegmentCombiner combiner(const float* rows, const uint32_t* counts) const {
+    Segments segments = op->segments;
+    segments.of_bags += bags().first;
+    return {
+        segments,          first, last, rows, counts, op->table->shape().dim, job->progress.slices,
+        op->selection.mode};
   }
 };
 

@@ -37,10 +37,15 @@ std::vector<uint64_t> count_ids(const Tensor& lengths, const Op& whole, const Op
 std::vector<uint64_t> count_ids_on_device(const Tensor& lengths, Op& whole, const OpContext& where,
                                           Tables tables, const ValidationContext& context,
                                           Job& job) {
-  const Memory staged = context.staging.take(tables.size() * sizeof(uint64_t));
+  const Memory staged = context.staging.take((tables.size() + 1) * sizeof(uint64_t));
   const std::span sums(reinterpret_cast<uint64_t*>(staged.get()), tables.size());
-  const Memory& offsets = job.device_offsets.emplace_back(context.backend.scan_lengths(
-      reinterpret_cast<const int64_t*>(lengths.data.data()), whole.selection.bags, sums));
+  uint64_t* const has_long_bag = sums.data() + sums.size();
+  *has_long_bag = 0;
+  const Memory& offsets = job.bag_memory.emplace_back(
+      context.backend.scan_lengths(reinterpret_cast<const int64_t*>(lengths.data.data()),
+                                   whole.selection.bags, sums, has_long_bag));
+  whole.offsets_on_device = true;
+  whole.may_have_long_bag = *has_long_bag;
   whole.selection.offsets = reinterpret_cast<const uint32_t*>(offsets.get());
   if (std::accumulate(sums.begin(), sums.end(), uint64_t{0}) == whole.selection.count)
     return {sums.begin(), sums.end()};
@@ -96,6 +101,13 @@ void add_op_group(OpRequest& request, const OpContext& where, Tables tables,
   const bool reports_found = ops[0].reads() && std::ranges::any_of(ops, &Op::may_lack_ids);
   for (Op& op : ops) op.reports_found = reports_found;
   job.groups.push_back({where.index, ops});
+}
+
+void check_values(const OpGroup& group, const OpContext& where, const void* values) {
+  const size_t at = first_invalid_value(group.first(), values, group.elements());
+  if (at == group.elements()) return;
+  const Op& op = group.op_of_element(at);
+  where.check(op.table.get(), [&] { reject_value(op, values, at); });
 }
 
 void reject_no_tables() { throw InvalidRequest("Features needs at least one table"); }

@@ -35,6 +35,9 @@ void add_op_group(OpRequest& request, const OpContext& where,
                   std::span<const std::shared_ptr<Table>> tables, const ValidationContext& context,
                   Job& job);
 
+// Throws unless all of a write's rows or gradients, which are in host memory, are in range.
+void check_values(const OpGroup& group, const OpContext& where, const void* values);
+
 [[noreturn]] void reject_no_tables();
 // Throws the error for an array that a kernel found invalid, and the host then found valid.
 [[noreturn]] void reject_changed_array();

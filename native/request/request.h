@@ -38,6 +38,9 @@ inline constexpr size_t kMaxOps = 1024;
 inline constexpr uint32_t kMaxDim = 16384;
 inline constexpr size_t kMaxAxes = 32;
 inline constexpr uint64_t kMaxIds = uint64_t{1} << 30;  // Positions in a request are 32-bit.
+// These limit a request's work, which is its number of ids times their dim. A write cannot be
+// stopped once it has been logged, so its limit is lower.
+inline constexpr uint64_t kMaxValuesRead = uint64_t{1} << 36, kMaxValuesWritten = uint64_t{1} << 34;
 
 // These are the values of the `op` label in metrics. A request is labelled with the kind of its
 // ops, or with "read" or "write" if the kinds differ.

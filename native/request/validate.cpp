@@ -1,9 +1,11 @@
 #include "request/validate.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/format.h"
 #include "request/op_groups.h"
+#include "request/read_slices.h"
 #include "request/string_keys.h"
 #include "request/validate_op.h"
 
@@ -18,11 +20,14 @@ struct InputCopies {
   float* weights = nullptr;
 };
 
-// Returns whether kernels can read a staged request's ids without a copy. The ids of a pool are
-// always copied, so that they are in the block of inputs that a GPU fetches in one transfer.
+// Returns whether kernels can read a staged request's ids without a copy. The ids of a small
+// pool are copied, so that they are in the block of inputs that a GPU fetches in one transfer.
 bool usable_in_place(const Tensor& ids, const Op& op) {
-  return op.kind == OpKind::kLookup && !op.table->id_mapping().is_one_of_several() &&
-         !ids.data.empty() && ids.ints.empty() && size_of(ids.dtype) == sizeof(int64_t) &&
+  constexpr size_t kMinPooledIds = 1 << 17;
+  const bool large_pool = op.kind == OpKind::kPool && op.selection.count >= kMinPooledIds;
+  return (op.kind == OpKind::kLookup || large_pool) &&
+         !op.table->id_mapping().is_one_of_several() && !ids.data.empty() && ids.ints.empty() &&
+         size_of(ids.dtype) == sizeof(int64_t) &&
          reinterpret_cast<uintptr_t>(ids.data.data()) % alignof(int64_t) == 0;
 }
 
@@ -56,7 +61,7 @@ std::byte* allocate_values(BumpAllocator& block, const OpRequest& request, const
 void allocate_reports(BumpAllocator& block, Job& job) {
   for (Op& op : job.ops) {
     if (!(op.reads() ? op.indirect() || op.reports_found : op.table->keyed())) continue;
-    const size_t count = (op.selection.count + IdCounters::kIds - 1) / IdCounters::kIds;
+    const size_t count = IdCounters::blocks_for(op.selection.count);
     if (IdCounters* block_counters = block.take<IdCounters>(count)) {
       op.block_counters = {block_counters, count};
       std::ranges::fill(op.block_counters, IdCounters{});
@@ -100,9 +105,9 @@ const void* copy_unless_on_device(const Tensor& tensor, void* copy) {
 
 // Returns whether to copy the ids with non-temporal stores. That suits a large job whose rows stay
 // on the device, because only kernels will read its ids.
-bool streams_ids(const Job& job) {
+bool streams_ids(const Job& job, const Op& op) {
   constexpr size_t kMinStreamedBytes = size_t{64} << 10;
-  return job.rows_on_device && job.input_bytes >= kMinStreamedBytes;
+  return op.rows_on_device && job.input_bytes >= kMinStreamedBytes;
 }
 
 void copy_inputs(const OpRequest& request, const InputCopies& inputs, const Job& job, Op& op) {
@@ -113,7 +118,7 @@ void copy_inputs(const OpRequest& request, const InputCopies& inputs, const Job&
   }
   const Tensor ids = part_of(*request.ids, op);
   bool in_range = false;
-  if (inputs.ids && streams_ids(job) && !op.table->keyed() && size_of(ids.dtype) == 8) {
+  if (inputs.ids && streams_ids(job, op) && !op.table->keyed() && size_of(ids.dtype) == 8) {
     in_range = stream_ids(ids, inputs.ids, op.table->shape().slots);
     op.keys = inputs.ids;
   } else if (inputs.ids) {
@@ -130,18 +135,6 @@ void copy_inputs(const OpRequest& request, const InputCopies& inputs, const Job&
         copy_unless_on_device(part_of(*request.weights, op), inputs.weights));
     if (inputs.weights && op.kind == OpKind::kUpdate) check_weights(op, inputs.weights);
   }
-}
-
-// Returns the Op whose row holds an element of the group's array.
-const Op& op_of_element(const OpGroup& group, size_t element) {
-  return group.ops[element / group.first().table->shape().dim % group.ops.size()];
-}
-
-void check_values(const OpGroup& group, const OpContext& where, const void* values) {
-  const size_t at = first_invalid_value(group.first(), values, group.elements());
-  if (at == group.elements()) return;
-  const Op& op = op_of_element(group, at);
-  where.check(op.table.get(), [&] { reject_value(op, values, at); });
 }
 
 // Points a write's Ops to their values, which it first copies and checks unless `copy` is null.
@@ -170,6 +163,20 @@ void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& step
   step->count += op.selection.count;
 }
 
+void check_work(const Job& job) {
+  uint64_t values = 0;
+  for (const Op& op : job.ops) {
+    if (op.kind != OpKind::kDelete) values += uint64_t{op.selection.count} * op.table->shape().dim;
+  }
+  const bool writes = job.kind == JobKind::kWrite;
+  const uint64_t limit = writes ? kMaxValuesWritten : kMaxValuesRead;
+  if (values <= limit) return;
+  throw InvalidRequest(concat("the request's work is ", values,
+                              " values (its ids times their dim), which is over the limit of 2^",
+                              std::countr_zero(limit), " for one ", writes ? "write" : "read"),
+                       {.advice = "send fewer ids at a time"});
+}
+
 // Checks the job against the size limits, and returns the bytes to charge to its queue slot.
 size_t check_size(const Request& request, size_t limit, Job& job) {
   BumpAllocator block;
@@ -184,8 +191,7 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
       job.work += op.work();
       // Arrays that stay on the device do not count towards the limit on message size.
       if (!op.ids_on_device) sent += count * sizeof(int64_t);
-      if (!request.writes && !op.ids_on_device && !request.rows_on_device)
-        returned += op.reply_bytes();
+      if (!request.writes && !op.rows_on_device) returned += op.reply_bytes();
     }
     allocate_values(block, given, group);
     for (std::string_view string : given.ids->strings) sent += string.size();
@@ -196,6 +202,7 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
   if (sent > limit) reject_size("request", sent, limit);
   if (returned > limit) reject_size("reply", returned, limit);
   if (ids > kMaxIds) throw InvalidRequest(concat(ids, " ids are over the limit of ", kMaxIds));
+  if (limit != SIZE_MAX) check_work(job);  // A write in the log is replayed whatever its size.
   job.input_bytes = block.used();
   // A staged message is pinned whole, including any padding and unknown fields.
   return std::max(sent, request.staged ? request.message.size() : 0) + returned;
@@ -243,65 +250,6 @@ void convert_ids_to_slots(Op& op, int64_t* ids) {
   op.selection.padding = padding < num_rows ? shard.slot_of(padding) : kAbsentPadding;
 }
 
-std::string describe_key(const Op& op, uint32_t position, Backend& backend) {
-  if (op.strings) return quote(op.strings->texts[position]);
-  const int64_t* at = op.keys + position;
-  const int64_t key =
-      op.table->id_mapping().id_at(op.ids_on_device ? download<int64_t>(backend, at, 1)[0] : *at);
-  return format_key(key, op.unsigned_ids);
-}
-
-void check_device_inputs(const OpGroup& group, const OpContext& where, Backend& backend) {
-  for (const Op& op : group.ops) {
-    const Selection& selection = op.selection;
-    where.check(op.table.get(), [&] {
-      if (op.ids_on_device)
-        check_ids(op, download<int64_t>(backend, op.keys, selection.count).data());
-      if (op.weights_on_device && op.kind == OpKind::kUpdate)
-        check_weights(op, download<float>(backend, selection.weights, selection.count).data());
-    });
-  }
-  if (const Op& op = group.first(); op.values_on_device || op.values_staged)
-    check_values(group, where, download<std::byte>(backend, op.values, group.bytes()).data());
-}
-
-void check_keys_were_found(const OpGroup& group, const OpContext& where, Backend& backend) {
-  const Op* first = nullptr;
-  uint32_t absent = 0;
-  for (const Op& op : group.ops) {
-    if (op.table->keyed() && op.needs_every_id()) absent += op.total_counters().absent;
-    if (absent && !first) first = &op;
-  }
-  if (!first) return;
-  const uint32_t at = first->total_counters().first_absent, position = first->column.first_id + at;
-  where.check(first->table.get(), [&] {
-    throw KeyNotFound(
-        concat("key ", describe_key(*first, at, backend), " at position ", position, " is absent",
-               absent > 1 ? concat(" (as are ", absent - 1, " more)") : ""),
-        {.advice = "put it first, or use missing='init' or missing='skip'",
-         .position = position,
-         .count = absent});
-  });
-}
-
-void check_rows_fit_dtype(const OpGroup& group, const OpContext& where, Backend& backend) {
-  const Op& first = group.first();
-  if (!first.reads() || first.dtype == DType::kFloat32) return;
-  const auto rows = download<std::byte>(backend, first.rows, group.bytes());
-  const size_t at = first_infinite(rows.data(), first.dtype, group.elements());
-  if (at == group.elements()) return;
-  const Op& op = op_of_element(group, at);
-  const uint32_t bag = at / op.stride(), position = op.column.index * op.selection.bags + bag;
-  where.check(op.table.get(), [&] {
-    throw InvalidRequest(
-        concat(op.kind == OpKind::kPool ? "the bag" : "key " + describe_key(op, bag, backend),
-               " at position ", position, " has a value, in column ", at % op.table->shape().dim,
-               ", that is out of range for ", name_of(op.dtype), ", which ends at ",
-               largest(op.dtype)),
-        {.reason = "VALUE_OUT_OF_RANGE", .advice = "read it as float32", .position = position});
-  });
-}
-
 void check_stamps(const Request& request, std::span<const std::shared_ptr<Table>> tables) {
   for (const OpRequest& op : request.ops) {
     const auto stamps =
@@ -329,6 +277,7 @@ void add_ops(Request& request, const ValidationContext& context, Job& job) {
     for (Op& op : std::span(job.ops).subspan(first)) {
       if (op.ids_on_device || (request.staged && usable_in_place(*given.ids, op)))
         op.keys = reinterpret_cast<const int64_t*>(given.ids->data.data()) + op.column.first_id;
+      op.rows_on_device = request.rows_on_device || op.ids_on_device;
       op.values_staged =
           request.staged && given.values && fetched_in_place(*given.values, context.staging);
       if (request.writes)
@@ -362,7 +311,7 @@ void check_stamp(const Table& table, uint64_t stamp) {
 std::unique_ptr<Job> validate(Request request, const ValidationContext& context) {
   auto job = std::make_unique<Job>();
   job->kind = request.writes ? JobKind::kWrite : JobKind::kRead;
-  job->rows_on_device = request.rows_on_device;
+  job->client = request.client;
   check_stamps(request, context.tables);
   add_ops(request, context, *job);
 
@@ -389,14 +338,8 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
       copy_values(*given.values, allocate_values(block, given, group), group, where);
   }
   allocate_reports(block, *job);
+  if (!request.writes) plan_read(*job, context.backend, context.staging);
   return job;
-}
-
-void explain_fault(const Job& job, Backend& backend) {
-  for (const auto check : {check_device_inputs, check_keys_were_found, check_rows_fit_dtype}) {
-    for (const OpGroup& group : job.groups) check(group, {group.index, job.groups.size()}, backend);
-  }
-  reject_changed_array();
 }
 
 }  // namespace hotrows

@@ -28,11 +28,6 @@ struct ValidationContext {
 // `staged`.
 std::unique_ptr<Job> validate(Request request, const ValidationContext& context);
 
-// Throws the error for a job whose `fault` flag a kernel has set. A kernel reports only that
-// something is wrong. The host's checks then find the cause, so the message is the same wherever
-// the data was.
-[[noreturn]] void explain_fault(const Job& job, Backend& backend);
-
 // Throws Conflict unless the table has the stamp that the sender expects. A stamp of 0 matches any
 // table.
 void check_stamp(const Table& table, uint64_t stamp);

@@ -31,10 +31,10 @@ struct SearchGuard {
 }  // namespace
 
 Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
-                  const Cancelled& cancelled) {
+                  const Checkpoint& checkpoint) {
   while (true) {
     try {
-      return Search(engine, request, deadline, cancelled).run();
+      return Search(engine, request, deadline, checkpoint).run();
     } catch (const Stale&) {  // The next attempt looks the tables up again.
     }
   }
@@ -70,10 +70,6 @@ Neighbours Search::run() {
   result.scores.reserve(query_count_ * result.k);
   result.counts.reserve(query_count_);
 
-  // The lock is taken before writes are held back, so that a write waits for only one search and
-  // not for all queued searches.
-  const auto lock = lock_searcher();
-  has_lock_ = true;
   const SearchGuard guard{engine_.executor(), *job_};
   const Memory rows = read_queries();
   result.version = job_->version;
@@ -97,37 +93,23 @@ Neighbours Search::run() {
   return result;
 }
 
-// Throws Timeout if the search is cancelled or past its deadline, and Stale if a table was
-// replaced.
+// Throws Timeout if the search is past its deadline, and Stale if a table was replaced.
 void Search::throw_if_stopped() const {
-  if (cancelled_() || Clock::now() >= job_->deadline) {
-    throw Timeout(
-        concat("the search of table ", quote(table_->name()),
-               has_lock_ ? " was stopped at its deadline; allow a longer timeout, or send "
-                           "fewer queries at a time"
-                         : " was still waiting for its turn at its deadline, as searches "
-                           "run one at a time; allow a longer timeout"),
-        {.table = table_->name()});
+  callers_checkpoint_();
+  if (Clock::now() >= job_->deadline) {
+    throw Timeout(concat("the search of table ", quote(table_->name()),
+                         " was stopped at its deadline; allow a longer timeout, or send fewer "
+                         "queries at a time"),
+                  {.table = table_->name()});
   }
   if (job_->stale()) throw Stale();
-}
-
-std::unique_lock<std::timed_mutex> Search::lock_searcher() const {
-  std::unique_lock lock(engine_.search_mutex(), std::try_to_lock);
-  while (!lock) {
-    throw_if_stopped();
-    // This uses the system clock, because ThreadSanitizer does not recognise the steady clock's
-    // wait.
-    if (lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) break;
-  }
-  return lock;
 }
 
 // Runs the job, which holds back writes even if it has no op. Returns the memory that holds the
 // queries if they were read from a table.
 Memory Search::read_queries() {
   if (job_->ops.empty()) {
-    engine_.run(*job_);
+    engine_.run(*job_, {}, checkpoint_);
     return nullptr;
   }
   const Op& op = job_->ops[0];
@@ -137,10 +119,10 @@ Memory Search::read_queries() {
   };
   BumpAllocator sizes;
   lay_out(sizes);
-  Memory memory = engine_.searcher().borrow(sizes.used());
+  Memory memory = engine_.searchers().take(checkpoint_)->borrow(sizes.used());
   BumpAllocator block(memory.get());
   const Destination destination = lay_out(block);
-  engine_.run(*job_, {&destination, 1});
+  engine_.run(*job_, {&destination, 1}, checkpoint_);
   queries_ = memory.get();
   queries_on_device_ = true;
   return memory;
@@ -159,8 +141,9 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& ra
   const size_t query_bytes = size_t{range.rows.dim} * size_of(dtype_);
   const size_t excluded =
       !excludes || offsets_.empty() ? 0 : offsets_[first + count] - offsets_[first];
-  Sweep sweep{range, table_->on_host(), ranking_, queries_ + first * query_bytes, dtype_, count, k,
-              {},    nullptr,           nullptr,  [this] { throw_if_stopped(); }};
+  Sweep sweep{
+      range,   table_->on_host(), ranking_,   queries_ + first * query_bytes, dtype_, count, k, {},
+      nullptr, nullptr,           checkpoint_};
   std::byte* queries = nullptr;
   int64_t* keys = nullptr;
   uint32_t* offsets = nullptr;
@@ -181,7 +164,7 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& ra
     for (uint32_t i = 0; i <= count; ++i) offsets[i] = offsets_[first + i] - offsets_[first];
     sweep.exclusions = {keys, offsets};
   }
-  if (const auto bad = engine_.searcher().sweep(sweep)) {
+  if (const auto bad = engine_.searchers().take(checkpoint_)->sweep(sweep)) {
     throw InvalidRequest(
         concat("table ", quote(table_->name()), ": query ", first + *bad,
                " is not finite: it holds NaN, inf or a value out of range for "

@@ -22,26 +22,22 @@ struct Neighbours {
   AdmissionControl::QueueSlot queue_slot;  // The caller keeps this until the reply has been sent.
 };
 
-// A search calls this function every few milliseconds on its own thread. If it returns true, the
-// search ends as it would at its deadline.
-using Cancelled = std::function<bool()>;
-
 // Runs a search on the calling thread, and restarts it if one of its tables is replaced meanwhile.
 Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
-                  const Cancelled& cancelled);
+                  const Checkpoint& checkpoint);
 
 // Writes a SearchReply.
 void write_neighbours(const Neighbours& result, protobuf::Writer& out);
 
 // A `Search` is one attempt at a search. It runs on the caller's thread, which leaves the
-// Executor's thread free for lookups. The Executor only reads the queries, and then holds writes
-// back until the search ends.
+// Executor's thread free for lookups. The Executor only reads the queries, and then holds back
+// the writes to the searched table until the search ends.
 class Search {
  public:
   // Validates the request and takes a queue slot. The queries' memory must stay valid until `run`
   // returns.
   Search(Engine& engine, SearchRequest request, Clock::time_point deadline,
-         const Cancelled& cancelled);
+         const Checkpoint& checkpoint);
 
   // Runs the search, and may be called only once. Throws Stale if a table is replaced meanwhile.
   Neighbours run();
@@ -54,7 +50,6 @@ class Search {
   void copy_exclusions();
   void sort_exclusions();
   void throw_if_stopped() const;
-  std::unique_lock<std::timed_mutex> lock_searcher() const;
   Memory read_queries();
   // Finds the best `k` rows in `range` for `count` queries, starting with query `first`. The
   // results stay in `hits_` and `hit_counts_` until the next sweep.
@@ -72,7 +67,8 @@ class Search {
 
   Engine& engine_;
   SearchRequest request_;
-  const Cancelled& cancelled_;
+  const Checkpoint& callers_checkpoint_;
+  const Checkpoint checkpoint_ = [this] { throw_if_stopped(); };
   // The leases are declared first so that they outlive the members that own the tables. The last
   // lease is for the searched table.
   std::vector<Executor::TableLease> leases_;
@@ -89,7 +85,6 @@ class Search {
   // This gives each query's start in `excluded_`, and is empty if no key is excluded.
   std::vector<uint32_t> offsets_;
   size_t max_excluded_ = 0;  // The most keys that any one query excludes.
-  bool has_lock_ = false;
   // This caches the results of `first_tied`, by score and by the query's bytes.
   std::map<std::pair<uint32_t, std::string>, NamedHits> resolved_ties_;
   Memory staging_;

@@ -1,4 +1,5 @@
 // This file validates a search request and prepares the lists of keys that its queries exclude.
+#include <cmath>
 #include <utility>
 
 #include "base/errors.h"
@@ -12,12 +13,22 @@ namespace {
 
 // Kernels divide a table into tiles and number the tiles with 32 bits, which limits its size.
 constexpr uint64_t kMaxRowsSearched = uint64_t{1} << 36;
+constexpr int kMaxWorkBits = 48;  // A search's work is its queries times the table's values.
 
 [[noreturn]] void reject_search_size(const char* what, double bytes, size_t limit) {
   throw InvalidRequest(concat("the ", what, " ", format_bytes(bytes), ", over the limit of ",
                               format_bytes(limit),
                               "; send fewer queries at a time, or raise the server's "
                               "--max-message-mib"));
+}
+
+void check_work(size_t queries, const Table& table) {
+  const uint64_t rows = table.counts().size;
+  if (double(queries) * rows * table.shape().dim <= std::ldexp(1.0, kMaxWorkBits)) return;
+  throw InvalidRequest(
+      concat("the search's work is ", queries, " queries times ", rows, " rows times a dim of ",
+             table.shape().dim, ", which is over the limit of 2^", kMaxWorkBits),
+      {.advice = "send fewer queries at a time"});
 }
 
 size_t bytes_sent(const std::optional<Tensor>& tensor) {
@@ -30,8 +41,8 @@ size_t bytes_sent(const std::optional<Tensor>& tensor) {
 }  // namespace
 
 Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline,
-               const Cancelled& cancelled)
-    : engine_(engine), request_(std::move(request)), cancelled_(cancelled) {
+               const Checkpoint& checkpoint)
+    : engine_(engine), request_(std::move(request)), callers_checkpoint_(checkpoint) {
   const size_t limit = engine.limits().max_message_bytes;
   Request& reads = request_.reads;
   const uint64_t client = reads.client;
@@ -64,6 +75,7 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
       throw InvalidRequest(concat("a search covers at most ", kMaxRowsSearched, " rows"));
     }
     check_queries();
+    check_work(query_count_, *table_);
     const size_t excluded = check_exclusions();
     const double sent = job_->input_bytes + bytes_sent(request_.queries) +
                         std::max(bytes_sent(request_.exclude), excluded * sizeof(int64_t));

@@ -4,10 +4,10 @@
 
 namespace hotrows {
 
-std::byte* GrowableArray::stage(size_t bytes, size_t kept) {
+std::byte* GrowableArray::stage(size_t bytes, size_t kept, const Checkpoint& checkpoint) {
   if (bytes <= bytes_) return data();
   if (current_.growing) {
-    if (!current_.growing->grow(bytes)) return nullptr;
+    if (!current_.growing->grow(bytes, checkpoint)) return nullptr;
     staged_bytes_ = bytes;
     return data();
   }
@@ -16,7 +16,7 @@ std::byte* GrowableArray::stage(size_t bytes, size_t kept) {
   const bool in_place = bytes > kSmallBytes && (grows_ || placement_ == Placement::kHost);
   if (auto region = in_place ? backend_.reserve(placement_) : nullptr) {
     other_.growing = std::make_unique<GrowingMemory>(std::move(region));
-    if (!other_.growing->grow(bytes)) other_ = {};
+    if (!other_.growing->grow(bytes, checkpoint)) other_ = {};
   } else {
     other_.block = backend_.allocate(bytes, placement_);
   }

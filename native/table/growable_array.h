@@ -21,7 +21,7 @@ class GrowableArray {
 
   // Allocates room for `bytes` in total, preserving the first `kept` bytes. It returns the address
   // that the array will have after `commit`, or null if there is no memory.
-  std::byte* stage(size_t bytes, size_t kept);
+  std::byte* stage(size_t bytes, size_t kept, const Checkpoint& checkpoint);
   // Switches to the staged memory. Nothing else may be using the array.
   void commit();
   // Frees the old memory after a commit, or the staged memory if there was no commit.

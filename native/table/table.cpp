@@ -6,7 +6,8 @@
 
 namespace hotrows {
 
-Table::Table(Backend& backend, std::string name, const TableSettings& settings)
+Table::Table(Backend& backend, std::string name, const TableSettings& settings,
+             const Checkpoint& checkpoint)
     : backend_(backend),
       name_(std::move(name)),
       settings_(settings),
@@ -19,7 +20,7 @@ Table::Table(Backend& backend, std::string name, const TableSettings& settings)
   } else {
     staged_slots_ = dense_rows_;
     stage_array(rows_, staged_slots_, shape().row_bytes(), "rows",
-                "use fewer rows or a smaller dim, " + memory_advice());
+                "use fewer rows or a smaller dim, " + memory_advice(), checkpoint);
   }
   commit();
   if (cache_.bytes()) {
@@ -29,8 +30,32 @@ Table::Table(Backend& backend, std::string name, const TableSettings& settings)
     cache_.adopt(zeros(cache_.bytes(), "cache", "use a smaller cache_bytes, or drop a table"));
   }
   if (keyed() || on_host()) zero_row_ = zeros(shape().row_bytes(), "bookkeeping", "drop a table");
-  if (dense_rows_) backend_.initialise(rows(), settings.init, settings.shard);
+  initialise_rows(checkpoint);
   set_size(dense_rows_);
+}
+
+void Table::initialise_rows(const Checkpoint& checkpoint) {
+  const ReadCosts costs = backend_.read_costs();
+  const size_t byte_cost = 1 + (settings_.init.kind == InitKind::kZeros ? 0 : costs.initial_byte) +
+                           (on_host() ? costs.bus_byte : 0);
+  // The whole device works on a slice here, so it can be larger than a read's.
+  const uint64_t step = 4 * costs.slice_bytes / (byte_cost * shape().row_bytes()) + 1;
+  RowsView slice = rows();
+  for (uint64_t first = 0; first < dense_rows_; first = slice.slots) {
+    if (first) checkpoint();
+    slice.slots = std::min(first + step, dense_rows_);
+    backend_.initialise(slice, first, settings_.init, settings_.shard, settings_.placement);
+  }
+}
+
+size_t Table::work_per_id(bool computes_absent) const {
+  // Memory is read in sectors, and finding a string takes about as long as reading a small row.
+  constexpr size_t kSectorBytes = 32, kStringWork = 256;
+  const size_t row_bytes = std::max(shape().row_bytes(), kSectorBytes);
+  const size_t work = sizeof(int64_t) + row_bytes + (settings_.string_keys ? kStringWork : 0);
+  if (!computes_absent || !keyed() || settings_.init.kind == InitKind::kZeros) return work;
+  return work + row_bytes * absent_rate_.load(std::memory_order_relaxed) *
+                    backend_.read_costs().initial_byte;
 }
 
 StateView Table::state() const {
@@ -81,7 +106,8 @@ void Table::stage(const CapacityDemand& demand, bool overallocate) {
   // Only the first allocation is filled. Later, a slot's state is initialised when a key takes the
   // slot.
   if (first_state && staged_slots_) {
-    backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial);
+    backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial,
+                  settings_.placement);
   }
 }
 
@@ -103,12 +129,14 @@ void Table::clean_up() {
 }
 
 std::byte* Table::stage_array(GrowableArray& array, uint64_t slots, size_t slot_bytes,
-                              const char* what, const std::string& advice) {
+                              const char* what, const std::string& advice,
+                              const Checkpoint& checkpoint) {
   slots = std::max<uint64_t>(slots, 1);  // A shard may have none of a tiny table's rows.
   // The size is computed in floating point, because the product may exceed 64 bits.
   const double bytes = static_cast<double>(slots) * slot_bytes;
-  std::byte* data =
-      bytes < 0x1p60 ? array.stage(slots * slot_bytes, slots_used_ * slot_bytes) : nullptr;
+  std::byte* data = bytes < 0x1p60
+                        ? array.stage(slots * slot_bytes, slots_used_ * slot_bytes, checkpoint)
+                        : nullptr;
   if (!data) reject(bytes - array.bytes(), what, settings_.placement, advice);
   return data;
 }
@@ -154,7 +182,15 @@ void Table::set_size(uint64_t size) {
   use_slots(size);
 }
 
-bool Table::count_read(const IdCounters& counters) {
+bool Table::count_read(const IdCounters& counters, uint32_t ids) {
+  const auto update = [&](std::atomic<float>& rate, uint32_t count) {
+    constexpr float kWeightOfThePast = 4096;
+    rate.store((rate.load(std::memory_order_relaxed) * kWeightOfThePast + count) /
+                   (kWeightOfThePast + ids),
+               std::memory_order_relaxed);
+  };
+  update(absent_rate_, counters.absent);
+  if (cache_.bytes()) update(miss_rate_, counters.misses);
   counts_.absent += counters.absent;
   if (!on_host()) return false;
   counts_.cache_hits += counters.hits;

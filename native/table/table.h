@@ -39,6 +39,24 @@ struct TableCounters {
   std::array<Count, std::size(kOpNames)> rows_by_op;
 };
 
+// `TableAccess` records who is using a table, so that the Executor can tell what may start.
+struct TableAccess {
+  // A `Pause` says which reads may not start.
+  enum class Pause : uint8_t { kNone, kLargeReads, kAllReads };
+
+  // While either count is above 0, writes to the table stay in the queue. The Store freezes a table
+  // to copy it, and a long read or a search holds it.
+  std::atomic<uint32_t> freezes{0}, holds{0};
+
+  // Only the thread that is driving the Executor uses the remaining fields.
+  uint32_t running_small_reads = 0, running_large_reads = 0;
+  uint32_t large_reads = 0;  // This also counts those that are queued.
+  bool in_write_batch = false;
+  Pause pause = Pause::kNone;
+  // This is the last pass over the queue of writes that left a write to this table in the queue.
+  uint64_t skipped_in_scan = 0;
+};
+
 // A `CapacityDemand` is the room that a batch of writes needs in a table: slots for new keys, and
 // optimizer state.
 struct CapacityDemand {
@@ -50,7 +68,9 @@ struct CapacityDemand {
 class Table {
  public:
   // Allocates and initialises the rows, or throws OutOfMemory.
-  Table(Backend& backend, std::string name, const TableSettings& settings);
+  Table(
+      Backend& backend, std::string name, const TableSettings& settings,
+      const Checkpoint& checkpoint = [] {});
 
   const std::string& name() const { return name_; }
   const TableSettings& settings() const { return settings_; }
@@ -65,6 +85,11 @@ class Table {
   size_t cache_bytes() const { return cache_.bytes(); }
   size_t text_bytes() const { return settings_.string_keys ? dictionary_.bytes() : 0; }
   KeyDictionary& dictionary() { return dictionary_; }
+  // Estimates the work of reading or writing one row, in bytes. `computes_absent` is for a read
+  // that returns the initial rows of absent keys.
+  size_t work_per_id(bool computes_absent) const;
+  // Estimates the fraction of a read's rows that come from host memory.
+  float miss_rate() const { return miss_rate_.load(std::memory_order_relaxed); }
 
   // The parts of one table have the same stamp on every shard. It is set before the table enters
   // the catalog.
@@ -73,8 +98,7 @@ class Table {
   uint64_t created_at = 0;
   // This is set once the table has been replaced or dropped.
   std::atomic<bool> retired{false};
-  // While this is set, writes to the table stay in the queue, and other jobs overtake them.
-  std::atomic<bool> frozen{false};
+  TableAccess access;
 
   // The remaining members are only for the Executor, the backend work that it starts, and the
   // holder of a write barrier.
@@ -105,14 +129,17 @@ class Table {
   void count_rows(OpKind kind, uint64_t rows) {
     counts_.rows_by_op[static_cast<int>(kind)] += rows;
   }
-  // Records a read's counters, and returns whether the cache is due for a refill.
-  bool count_read(const IdCounters& counters);
+  // Records the counters of a read of this many ids, and returns whether the cache is due for a
+  // refill.
+  bool count_read(const IdCounters& counters, uint32_t ids);
   bool begin_refill() { return cache_.begin_refill(); }
 
  private:
+  void initialise_rows(const Checkpoint& checkpoint);
   bool lacks_state(const CapacityDemand& demand) const;
-  std::byte* stage_array(GrowableArray& array, uint64_t slots, size_t slot_bytes, const char* what,
-                         const std::string& advice);
+  std::byte* stage_array(
+      GrowableArray& array, uint64_t slots, size_t slot_bytes, const char* what,
+      const std::string& advice, const Checkpoint& checkpoint = [] {});
   Memory zeros(size_t bytes, const char* what, const char* advice);
   bool could_move() const { return !on_host() && !backend_.shares_host_memory(); }
   std::string memory_advice() const;
@@ -130,6 +157,8 @@ class Table {
   KeyDictionary dictionary_;
   uint64_t slots_ = 0, staged_slots_ = 0, slots_used_ = 0;
   TableCounters counts_;
+  // These are moving averages over the ids of recent reads.
+  std::atomic<float> absent_rate_{0}, miss_rate_{on_host() ? 1.0f : 0.0f};
 };
 
 }  // namespace hotrows

@@ -10,14 +10,14 @@ using namespace hotrows::testing;
 using namespace std::chrono_literals;
 using lanes::ReplyStatus;
 
-constexpr uint32_t kDim = 16, kRows = 4096;
+constexpr uint32_t kDim = 16, kRows = 4096, kWideDim = 1024;
 constexpr int kRounds = 6;
 const TableSettings kDense{.dim = kDim, .num_rows = kRows, .init = {}, .optimizer = {.lr = 1}};
 
 // In an impatient round, the server disconnects even honest clients for being slow.
 std::atomic<bool> stopping{false}, draining{false}, impatient{false};
-std::atomic<uint64_t> reads{0}, steps{0}, unanswered_steps{0}, searches{0}, dense_tasks{0},
-    denials{0}, hostile_requests{0}, hostile_handshakes{0};
+std::atomic<uint64_t> reads{0}, steps{0}, unanswered_steps{0}, long_reads{0}, searches{0},
+    dense_tasks{0}, denials{0}, hostile_requests{0}, hostile_handshakes{0};
 
 // One list in fifty is long enough to be allocated and validated on another thread.
 std::vector<int64_t> draw_ids(Random& random) {
@@ -69,6 +69,35 @@ void read_counts(Random& random, uint64_t number) {
     const auto rows = floats_in(std::string_view(reply.body).substr(4));
     require(rows[0] >= least, "a read missed a write that was acknowledged");
     require(std::ranges::count(rows, rows[0]) == std::ssize(rows), "a read saw half of a write");
+  }
+}
+
+// Pools one bag of "wide" in several slices. Its rows are equal and count that table's updates, so
+// the sum is a multiple of the bag's size unless the slices saw different versions.
+void pool_for_long(Random& random, uint64_t number) {
+  constexpr uint32_t kBag = 32768;
+  static const std::string pool = one_bag_request("wide", std::vector<int64_t>(kBag, 1));
+  Client client(random, number, client_port(random));
+  if (random() % 3 == 0) {  // This caller goes before its reply comes.
+    client.send(frame(header_for(Method::kRead, pool, number), pool));
+    std::this_thread::sleep_for(1ms * (random() % 100));
+    return;
+  }
+  const Reply reply = client.call(Method::kRead, pool);
+  if (!answered(reply)) return;
+  for (const float sum : floats_in(std::string_view(reply.body).substr(4)))
+    require(std::fmod(sum, kBag) == 0, "a long read saw two versions");
+  ++long_reads;
+  std::this_thread::sleep_for(1ms * (random() % 200));
+}
+
+void step_wide(Random& random, uint64_t number) {
+  Client client(random, number, client_port(random));
+  for (int i = 0; i < kCalls && !stopping; ++i) {
+    // The value goes up and down, so that the sums stay exact.
+    const std::vector<float> gradient(kWideDim, i % 2 ? 1 : -1);
+    if (!answered(client.call(Method::kWrite, request(kWriteOpUpdate, "wide", {1}, gradient))))
+      return;
   }
 }
 
@@ -277,10 +306,10 @@ void run_round(Scheduler& scheduler, int round, Clock::duration length) {
                                           lanes::LaneOptions{3, 1000, impatient ? 0.02 : 600});
   listen_on_all_ports(*server);
   std::vector<std::jthread> threads;
-  for (auto* live :
-       {read_counts, read_counts, step_counts, step_counts, write_with_the_read_key, churn, churn,
-        churn_strings, churn_strings, run_dense_tasks, run_dense_tasks, search_tables,
-        search_tables, abandon_requests, abandon_requests, spoil_one_part, break_handshakes}) {
+  for (auto* live : {read_counts, read_counts, pool_for_long, step_wide, step_counts, step_counts,
+                     write_with_the_read_key, churn, churn, churn_strings, churn_strings,
+                     run_dense_tasks, run_dense_tasks, search_tables, search_tables,
+                     abandon_requests, abandon_requests, spoil_one_part, break_handshakes}) {
     threads.emplace_back([live, round, number = threads.size() + 1] {
       lanes::block_sigpipe();
       for (Random random(100 * round + number); !draining;) live(random, number);
@@ -323,6 +352,7 @@ void run_round(Scheduler& scheduler, int round, Clock::duration length) {
 int main(int, char** arguments) {
   Engine engine(make_cpu_backend(), {size_t{256} << 20, 1024, 600});
   add_table(engine, "counts", kDense);
+  add_table(engine, "wide", {.dim = kWideDim, .num_rows = 2, .init = {}, .optimizer = {.lr = 1}});
   add_table(engine, "words", {.dim = 1, .string_keys = true, .init = {}, .optimizer = {}});
   replace_tables(engine);
   Scheduler scheduler(engine, /*slow_seconds=*/0);
@@ -338,6 +368,7 @@ int main(int, char** arguments) {
   scheduler.dense().close();
   for (const auto& [count, what] : {std::pair{&reads, "reads"},
                                     {&steps, "steps"},
+                                    {&long_reads, "long reads"},
                                     {&searches, "searches"},
                                     {&dense_tasks, "dense tasks"},
                                     {&denials, "denied writes"},

@@ -64,6 +64,22 @@ std::string request(int op, const std::string& table, const Ids& ids,
   });
 }
 
+// Returns a ReadRequest that pools all the ids as one bag.
+inline std::string one_bag_request(const std::string& table, const std::vector<int64_t>& ids) {
+  return message([&](protobuf::Writer& out) {
+    out.message(kOps, [&] {
+      out.message(kReadOpPool, [&] {
+        out.string(kOpTable, table);
+        out.message(kOpIds, [&] {
+          out.varint(kTensorDtype, static_cast<int>(DType::kInt64));
+          for (const size_t extent : {size_t{1}, ids.size()}) out.varint(kTensorShape, extent);
+          out.bytes(kTensorData, ids.data(), ids.size() * sizeof ids[0]);
+        });
+      });
+    });
+  });
+}
+
 // Returns a SearchRequest whose queries are a lookup in the searched table.
 inline std::string search_request(const std::string& table, const std::vector<int64_t>& ids, int k,
                                   Metric metric) {

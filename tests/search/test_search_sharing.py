@@ -30,7 +30,7 @@ def reads_of(db):
 
 @contextlib.contextmanager
 def searching(db, threads, search=endless):
-    """Yield a table whose search has pinned the version. Dropping the table ends that search."""
+    """Yield a table that a search is holding. Dropping the table ends that search."""
     table, before = db.create_table("searched", dim=1, num_rows=ROWS), reads_of(db)
     running = threads.submit(search, table, timeout=60)
     until(lambda: reads_of(db) > before)
@@ -74,9 +74,15 @@ def test_a_search_stops_at_its_deadline(local):
     assert engine_of(local).queue_load == (0, 0)
 
 
-def test_a_search_says_when_it_timed_out_before_starting(local, threads):
-    with searching(local, threads) as table, pytest.raises(hotrows.Timeout, match="its turn"):
-        table.search([1], timeout=0.05)
+def test_short_searches_pass_several_long_ones(local, threads):
+    small = make(local, [[1], [2]], "small")
+    with searching(local, threads) as table:
+        before = reads_of(local)
+        others = [threads.submit(endless, table, timeout=60) for _ in range(3)]
+        until(lambda: reads_of(local) == before + 3)
+        assert small.search([1], k=1).keys.tolist() == [[1]]
+        assert table.search([1], k=1).keys.tolist() == [[0]]
+    assert all(isinstance(each.exception(), hotrows.NotFound) for each in others)
 
 
 def test_loads_pass_a_search(local, threads):
@@ -100,30 +106,30 @@ def test_a_cache_fills_during_a_search(local, threads):
 
 
 @pytest.mark.parametrize("logged", [False, True])
-def test_a_write_behind_a_search_times_out_and_changes_nothing(device, threads, tmp_path, logged):
-    data = tmp_path if logged else None
-    with hotrows_server.open(data, device=device) as db:
-        small = db.create_table("small", dim=1)
-        with searching(db, threads), pytest.raises(hotrows.Timeout):
-            small.put([1], [[1]], timeout=0.05)
-        small.put([2], [[2]])
-        assert small.to_numpy()[0].tolist() == [2]
+def test_only_writes_to_the_searched_table_wait(device, threads, tmp_path, logged):
+    with hotrows_server.open(tmp_path if logged else None, device=device) as db:
+        other = db.create_table("other", dim=1)
+        with searching(db, threads) as table:
+            with pytest.raises(hotrows.Timeout, match="did not run"):
+                db.write([Put("other", [1], [[1]]), Put("searched", [1], [[1]])], timeout=0.05)
+            other.put([2], [[2]])
+            assert not table[1].any()
+        assert other.to_numpy()[0].tolist() == [2]
     if logged:
-        with hotrows_server.open(data, device=device) as db:
-            assert db.table("small").to_numpy()[0].tolist() == [2]
+        with hotrows_server.open(tmp_path, device=device) as db:
+            assert db.table("other").to_numpy()[0].tolist() == [2]
 
 
 def test_a_waiting_write_goes_before_the_next_search(local, threads):
-    small, engine = make(local, [[0]], "small"), engine_of(local)
-    with searching(local, threads):
-        search = threads.submit(small.search, [1], k=1)
-        until(lambda: engine.queue_load[0] == 2)
-        write = threads.submit(small.put, [0], [[5]])
-        until(lambda: engine.queue_load[0] == 3)
-        # After this timeout, the first write has certainly been queued.
-        with pytest.raises(hotrows.Timeout):
-            small.put([0], [[9]], timeout=0.1)
-    assert (search.result().version, search.result().scores) == (write.result(), [[5]])
+    table, engine = local.create_table("t", dim=1, num_rows=ROWS), engine_of(local)
+    before = reads_of(local)
+    first = threads.submit(endless, table, timeout=2)
+    until(lambda: reads_of(local) > before)
+    write = threads.submit(table.put, [9], [[5]])
+    until(lambda: engine.queued == 1)
+    second = table.search([1], k=1)
+    assert isinstance(first.exception(), hotrows.Timeout)
+    assert (second.version, second.scores) == (write.result(), [[5]])
 
 
 def test_a_dropped_table_is_freed_though_it_was_being_searched(local, threads):
@@ -151,8 +157,8 @@ def test_a_search_outlives_the_table_of_its_queries(local, threads):
     make(local, [[1]], "users")
     with searching(local, threads, of_users) as table:
         local.drop_table("users")
-        with pytest.raises(hotrows.Timeout, match="its turn"):
-            table.search([1], timeout=0.05)
+        with pytest.raises(hotrows.Timeout):  # The search still holds its own table.
+            table.put([0], [[1]], timeout=0.05)
 
 
 def test_a_running_search_starts_over_on_a_new_table(local, threads):

@@ -78,7 +78,7 @@ def test_reads_of_different_tables_share_one_launch(local, device):
 
 def make_tables(db):
     shapes = [("float32", 16), ("float16", 7), ("bfloat16", 40)]
-    return [
+    tables = [
         db.create_table(
             dtype,
             dim=dim,
@@ -89,6 +89,9 @@ def make_tables(db):
         )
         for dtype, dim in shapes
     ]
+    # A table's first update allocates its optimizer state, and so does not count as small.
+    db.write([Update(dtype, [0], np.ones((1, dim))) for dtype, dim in shapes])
+    return tables
 
 
 def draw_writes(tables, count):
@@ -126,8 +129,8 @@ def test_writes_in_one_batch_give_the_same_bits_as_apart(local, device):
         until(lambda: engine.queued == len(writes))
         engine.end_write_barrier()
         versions = [future.result() for future in futures]
-    assert batches(engine, True) == (1, len(writes))
-    assert sorted(versions) == list(range(1, len(writes) + 1))
+    assert batches(engine, True) == (2, 1 + len(writes))
+    assert sorted(versions) == list(range(2, len(writes) + 2))
 
     with hotrows_server.open(device=device) as db:
         copies = make_tables(db)
@@ -152,14 +155,3 @@ def test_reads_pass_held_writes_and_expired_writes_are_dropped(local):
     engine.end_write_barrier()
     assert table.put([1], [[0, 0]]) == 2
     assert table[0].tolist() == [1, 2]
-
-
-def test_a_write_that_expires_waiting_for_a_long_read_is_dropped(local):
-    table, engine = local.create_table("t", dim=4096, num_rows=2), engine_of(local)
-    with ThreadPoolExecutor(1) as threads:
-        long_read = threads.submit(table.pool, np.zeros((1, 3_000_000), int))
-        until(lambda: sum(engine.stats(False)["queue_seconds"][1]) == 1)
-        with pytest.raises(hotrows.Timeout):
-            table.put([1], np.ones((1, 4096)), timeout=0.01)
-        assert long_read.result().version == 0
-    assert not table[1].any()

@@ -8,8 +8,9 @@ import numpy as np
 from storage_support import KINDS, keys_for, last_log, random_op
 
 import hotrows
-from hotrows import Normal
+from hotrows import Lookup, Normal, Pool
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
+from support import same_bits
 
 WRITERS = 3
 CHANGES = ("create", "drop", "load", "publish", "rollback")
@@ -81,9 +82,11 @@ class Change:
 class Workload:
     """A `Workload` drives one run of a server, from its start until it is killed."""
 
-    def __init__(self, seed, *, changes, snapshots):
+    def __init__(self, seed, device, *, changes, snapshots):
         self._seed = seed
-        self._clients = [self._write] * WRITERS
+        # A bag of this many ids runs in several slices, during which writes overtake each other.
+        self._long_bag = np.full((1, 1_200_000 if device == "cpu" else 8_000_000), 3, np.int32)
+        self._clients = [self._write] * WRITERS + [self._read_for_long]
         self._clients += [self._change] * changes + [self._snapshot] * snapshots
         self.writes, self.changes = [], []
         self.saved = 0  # The version of the last snapshot that was acknowledged.
@@ -115,6 +118,18 @@ class Workload:
         self.writes.append(write)
         with contextlib.suppress(hotrows.NotFound):  # It is sent again after the restart.
             write.version = self._outlasting_a_cut(lambda: write.apply(db))
+
+    def _read_for_long(self, db, rng):
+        time.sleep(rng.uniform(0, 0.1))
+        with contextlib.suppress(hotrows.NotFound):
+            if rng.random() < 0.5:
+                ops = Pool("dense", self._long_bag, mode="max"), Lookup("dense", [3])
+                pooled, row = db.read(ops)
+                assert same_bits(pooled.rows, row.rows), "a long read saw several versions"
+            else:
+                queries = Lookup("keyed", np.full(5000, 3))
+                hits = db.table("keyed").search(queries, k=1)
+                assert (hits.scores == hits.scores[0]).all(), "a search saw several versions"
 
     def _outlasting_a_cut(self, send):
         while True:

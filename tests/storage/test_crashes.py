@@ -180,7 +180,7 @@ def test_a_crash_loses_nothing_acknowledged(
         # Changes and snapshots sync the log, which would hide a write that did not wait for that.
         alone = plain or (target == "log" and rng.random() < 0.5)
         grows = target == "automatic snapshot" or (target != "snapshot" and rng.random() < 0.2)
-        life = Workload([seed, number], changes=not alone, snapshots=not (alone or grows))
+        life = Workload([seed, number], device, changes=not alone, snapshots=not (alone or grows))
         life.writes += late
         clients = life.start(on_lane(db), threads)
         busy = len(late) + rng.randrange(60)

@@ -10,12 +10,13 @@ namespace {
 // Each pair of types is vectorised as a function of its own. When all of them are inlined into one
 // function, the compiler runs out of registers and keeps the loops' counters on the stack.
 template <class T, class Out>
-HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out* __restrict out) {
+HOTROWS_VECTORISED void gather(const ReadPart& part, Out* __restrict out) {
+  const Op& op = *part.op;
   const uint32_t dim = op.table->shape().dim;
-  RowFinder<T> finder(op, first, last);
+  RowFinder<T> finder(part);
   const size_t stride = op.stride();
   unsigned overflowed = 0;
-  for (uint32_t i = first; i < last; ++i, out += stride) {
+  for (uint32_t i = part.first, last = part.last; i < last; ++i, out += stride) {
     const std::byte* stored = finder.row(i);
     if (!stored) {
       std::fill_n(out, dim, Out{});
@@ -37,17 +38,20 @@ HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out*
   finder.report();
 }
 
-// Pools the bags into rows that are `stride` values apart.
+// Pools the part's units into rows that are `stride` values apart. `counts` is null unless the
+// units are segments.
 template <class T>
-HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float* __restrict out,
-                             size_t stride) {
+HOTROWS_VECTORISED void pool(const ReadPart& part, float* __restrict out, size_t stride,
+                             uint32_t* counts = nullptr) {
+  const Op& op = *part.op;
   const uint32_t dim = op.table->shape().dim;
   const Selection selection = op.selection;
-  RowFinder<T> finder(op, selection.begin(first), selection.begin(last));
-  for (uint32_t bag = first; bag < last; ++bag, out += stride) {
-    std::fill_n(out, dim, 0.0f);
+  RowFinder<T> finder(part);
+  const float empty = counts && selection.mode == PoolingMode::kMax ? -INFINITY : 0.0f;
+  for (uint32_t unit = part.first; unit < part.last; ++unit, out += stride) {
+    std::fill_n(out, dim, empty);
     uint32_t counted = 0;
-    for (uint32_t i = selection.begin(bag), end = selection.begin(bag + 1); i < end; ++i) {
+    for (uint32_t i = op.first_id_of(unit), end = op.first_id_of(unit + 1); i < end; ++i) {
       const std::byte* stored = finder.row(i);
       if (!stored) continue;
       const Row<T> row(stored);
@@ -61,7 +65,9 @@ HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float*
       }
       ++counted;
     }
-    if (selection.mode == PoolingMode::kMean && counted) {
+    if (counts) {
+      *counts++ = counted;
+    } else if (selection.mode == PoolingMode::kMean && counted) {
       for (uint32_t c = 0; c < dim; ++c) out[c] /= static_cast<float>(counted);
     }
   }
@@ -70,13 +76,14 @@ HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float*
 
 // Pools a few bags at a time in float32, and converts the results.
 template <class T, class Out>
-void pool_as(const Op& op, uint32_t first, uint32_t last, Out* out) {
+void pool_as(const ReadPart& part, Out* out) {
+  Op& op = *part.op;
   const uint32_t dim = op.table->shape().dim;
   float pooled[kMaxDim];
   unsigned overflowed = 0;
-  while (first < last) {
-    const uint32_t bags = std::min(last - first, kMaxDim / dim);
-    pool<T>(op, first, first + bags, pooled, dim);
+  for (uint32_t first = part.first; first < part.last;) {
+    const uint32_t bags = std::min(part.last - first, kMaxDim / dim);
+    pool<T>(ReadPart::of(*part.job, op, first, first + bags), pooled, dim);
     for (const float* row = pooled; row < pooled + bags * dim; row += dim, out += op.stride()) {
       for (uint32_t c = 0; c < dim; ++c) out[c] = narrow_for_lookup<Out>(row[c], overflowed);
     }
@@ -87,17 +94,40 @@ void pool_as(const Op& op, uint32_t first, uint32_t last, Out* out) {
 
 }  // namespace
 
-void read(const Op& op, uint32_t first, uint32_t last) {
-  const size_t at = op.first_element() + first * op.stride();
+void pool_segments(const ReadPart& part, float* rows, uint32_t* counts) {
+  const RowsView shape = part.op->table->shape();
+  with_row_type(shape.dtype, [&]<class T>(T) { pool<T>(part, rows, shape.dim, counts); });
+}
+
+void combine_segments(const ReadPart& part, const float* rows, const uint32_t* counts) {
+  const Op& op = *part.op;
+  const SegmentCombiner combiner = part.combiner(rows, counts);
+  const auto bags = part.bags();
+  unsigned overflowed = 0;
+  with_type(op.dtype, [&]<class Out>(Out) {
+    for (uint32_t bag = bags.first; bag < bags.second; ++bag) {
+      Out* const out = static_cast<Out*>(op.rows) + op.first_element() + bag * op.stride();
+      for (uint32_t c = 0; c < combiner.dim; ++c) {
+        if (float value; combiner.combine(bag - bags.first, c, value))
+          out[c] = narrow_for_lookup<Out>(value, overflowed);
+      }
+    }
+  });
+  if (overflowed) store_relaxed(*op.overflow, 1);
+}
+
+void read(const ReadPart& part) {
+  const Op& op = *part.op;
+  const size_t at = op.first_element() + part.first * op.stride();
   with_row_type(op.table->shape().dtype, [&]<class T>(T) {
     with_type(op.dtype, [&]<class Out>(Out) {
       Out* const out = static_cast<Out*>(op.rows) + at;
       if (op.kind == OpKind::kLookup) {
-        gather<T>(op, first, last, out);
+        gather<T>(part, out);
       } else if constexpr (std::is_same_v<Out, float>) {
-        pool<T>(op, first, last, out, op.stride());
+        pool<T>(part, out, op.stride());
       } else {
-        pool_as<T>(op, first, last, out);
+        pool_as<T>(part, out);
       }
     });
   });

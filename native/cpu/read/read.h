@@ -5,7 +5,11 @@
 
 namespace hotrows::cpu {
 
-// Runs bags [first, last) of a pool, or ids [first, last) of a lookup.
-void read(const Op& op, uint32_t first, uint32_t last);
+// Runs a part of an op that has no segments.
+void read(const ReadPart& part);
+// A part of an op with segments runs in two stages. The first writes a row and a count for each
+// segment, as `SegmentCombiner` describes them, and the second turns those into the bags' results.
+void pool_segments(const ReadPart& part, float* rows, uint32_t* counts);
+void combine_segments(const ReadPart& part, const float* rows, const uint32_t* counts);
 
 }  // namespace hotrows::cpu

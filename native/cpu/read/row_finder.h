@@ -12,14 +12,14 @@ namespace hotrows::cpu {
 template <class T>
 class RowFinder {
  public:
-  // Covers the ids at positions [begin, end).
-  RowFinder(const Op& op, uint32_t begin, uint32_t end)
-      : op_(op),
-        locator_(op.locator()),
+  explicit RowFinder(const ReadPart& part)
+      : op_(*part.op),
+        withdrawn_(part.job->withdrawn),
+        locator_(op_.locator()),
         row_bytes_(locator_.rows.row_bytes()),
-        first_(begin),
-        last_(begin),
-        end_(end) {}
+        first_(part.first_id),
+        last_(part.first_id),
+        end_(part.last_id) {}
 
   // Returns the row of the id at `position`, or null if the id is skipped. Call this for every
   // position in order. The row is valid until the next call.
@@ -28,6 +28,7 @@ class RowFinder {
     if (position + kPrefetchDistance < last_) look_ahead(position + kPrefetchDistance);
     const uintptr_t address = addresses_[position - first_];
     if (address != kInitialRow) return reinterpret_cast<const std::byte*>(address);
+    if (withdrawn_) return nullptr;  // Even one bag of initial rows can take a second.
     write_initial<T>(initial_, locator_.rows.dim, op_.table->settings().init,
                      op_.seeds()[position]);
     return initial_;
@@ -82,6 +83,7 @@ class RowFinder {
   }
 
   const Op& op_;
+  const std::atomic<bool>& withdrawn_;
   const RowLocator locator_;
   const size_t row_bytes_;
   uint32_t first_, last_;

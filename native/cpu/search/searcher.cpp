@@ -1,7 +1,5 @@
 #include "cpu/search/searcher.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -10,6 +8,7 @@
 #include <system_error>
 #include <thread>
 
+#include "cpu/common/cores.h"
 #include "cpu/common/prefetch.h"
 #include "cpu/common/row.h"
 #include "cpu/search/score.h"
@@ -19,14 +18,6 @@ namespace {
 
 // Threads take chunks of about this many multiplications, which is about a millisecond of work.
 constexpr uint64_t kChunkWork = uint64_t{4} << 20;
-
-// Half of the cores stay free for lookups.
-unsigned search_threads() {
-  constexpr int kMaxThreads = 16;
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed)) return 1;
-  return std::clamp(CPU_COUNT(&allowed) / 2, 1, kMaxThreads);
-}
 
 // `PreparedQueries` holds a sweep's queries in the form that `score` takes: as padded float32
 // values, each with its factor.
@@ -193,14 +184,14 @@ class CpuSearcher final : public Searcher {
         }
       } catch (const std::system_error&) {  // If a thread cannot start, the others do its share.
       }
-      while (visit_next(sweepers[0])) sweep.check_time();
+      while (visit_next(sweepers[0])) sweep.checkpoint();
     }
     merge_lists(sweepers, sweep);
     return std::nullopt;
   }
 
  private:
-  const unsigned threads_ = search_threads();
+  const unsigned threads_ = half_of_the_cores();
 };
 
 }  // namespace

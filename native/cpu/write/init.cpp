@@ -24,14 +24,21 @@ void in_parallel(size_t count, size_t bytes, Part part) {
 
 }  // namespace
 
-void initialise(const RowsView& rows, const Init& init, Shard shard) {
-  in_parallel(rows.slots, rows.slots * rows.row_bytes(), [&](size_t begin, size_t end) {
-    if (init.kind == InitKind::kZeros && rows.dtype != DType::kInt8) {
-      memset(rows.at(begin), 0, (end - begin) * rows.row_bytes());
-      return;
-    }
-    for (size_t slot = begin; slot < end; ++slot) start_row(rows, init, slot, shard.id_at(slot));
-  });
+void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard) {
+  // Computing a random value takes far longer than storing it.
+  constexpr size_t kRandomCost = 32;
+  const bool zeros = init.kind == InitKind::kZeros;
+  const size_t count = rows.slots - first;
+  in_parallel(count, count * rows.row_bytes() * (zeros ? 1 : kRandomCost),
+              [&](size_t from, size_t to) {
+                const size_t begin = first + from, end = first + to;
+                if (zeros && rows.dtype != DType::kInt8) {
+                  memset(rows.at(begin), 0, (end - begin) * rows.row_bytes());
+                  return;
+                }
+                for (size_t slot = begin; slot < end; ++slot)
+                  start_row(rows, init, slot, shard.id_at(slot));
+              });
 }
 
 void fill(float* values, size_t count, float value) {

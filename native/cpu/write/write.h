@@ -27,7 +27,8 @@ struct Prepared {
 
 // Allocates all the memory that `prepare` and `apply` need.
 Prepared reserve(const Step& step);
-void prepare(const Step& step, Prepared& prepared);
+// This stops early if `withdrawn` becomes true.
+void prepare(const Step& step, Prepared& prepared, const std::atomic<bool>& withdrawn);
 
 void apply(const Step& step, Prepared& prepared);
 void refill(const Refill& due);
@@ -42,7 +43,7 @@ void update_row(const RowsView& rows, const StepRule& rule, int64_t slot, int64_
 
 // Both functions write every page, even with zeros, so that the table's memory is committed from
 // the start.
-void initialise(const RowsView& rows, const Init& init, Shard shard);
+void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard);
 void fill(float* values, size_t count, float value);
 
 }  // namespace hotrows::cpu

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/common/runtime.h"
 
@@ -16,6 +17,12 @@ constexpr size_t kParameterBytes = 4096;  // The limit of the oldest supported d
 
 constexpr unsigned kWarp = 32, kAllLanes = ~0u;
 
+// A kernel has at most this many blocks, so that none runs for long however large its task is.
+constexpr uint64_t kMaxBlocks = 1 << 16;
+// This many bytes in flight keep the PCIe bus busy. More would only queue on it, ahead of the ids
+// and rows of small requests, which would then wait for milliseconds.
+constexpr double kBusBytesInFlight = 512 << 10;
+
 constexpr uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
 // `Tasks` is the kernel parameter for a launch of several tasks, each with its own range of blocks.
@@ -23,6 +30,7 @@ template <class Task>
 struct Tasks {
   static constexpr int kMaxTasks = (kParameterBytes - 16) / (sizeof(Task) + sizeof(unsigned));
   int count;
+  unsigned begin, end;  // The launch runs these blocks. Its first task may have had earlier ones.
   unsigned first_block[kMaxTasks];
   Task tasks[kMaxTasks];
 };
@@ -37,59 +45,77 @@ constexpr int kResidentBlocks = 0;
 // of parameters.
 template <class Task>
 __global__ void __launch_bounds__(Task::kThreads, kResidentBlocks<Task>)
-    run_one(const __grid_constant__ Task task) {
-  task.run(blockIdx.x);
+    run_one(const __grid_constant__ Task task, unsigned begin) {
+  task.run(begin + blockIdx.x);
 }
 
-// Runs several tasks. Each block finds its task by binary search.
+// Runs several tasks. Each block finds its task by binary search. A grid that is limited for the
+// sake of the bus runs several blocks of the tasks in turn.
 template <class Task>
 __global__ void __launch_bounds__(Task::kThreads, kResidentBlocks<Task>)
     run_many(const __grid_constant__ Tasks<Task> all) {
-  int low = 0;
-  for (int high = all.count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (all.first_block[middle] <= blockIdx.x ? low : high) = middle;
+#pragma unroll 1
+  for (unsigned block = all.begin + blockIdx.x; block < all.end; block += gridDim.x) {
+    int low = 0;
+    for (int high = all.count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (all.first_block[middle] <= block ? low : high) = middle;
+    }
+    all.tasks[low].run(block - all.first_block[low]);
   }
-  all.tasks[low].run(blockIdx.x - all.first_block[low]);
 }
 
-// A `Launch` collects tasks until `go` launches them. `add` also launches the tasks so far if the
-// next one does not fit.
+// A `Launch` collects tasks until `go` launches them. `add` also launches the tasks so far whenever
+// a kernel is full.
 template <class Task>
 class Launch {
  public:
-  explicit Launch(cudaStream_t stream) : stream_(stream) { all_.count = 0; }
+  explicit Launch(cudaStream_t stream) : stream_(stream) { clear(); }
 
-  void add(const Task& task, uint64_t threads) {
+  // `bus_bytes` is what the task would have in flight on the PCIe bus if all its blocks ran at
+  // once. A task that gives it must not use shared memory.
+  void add(const Task& task, uint64_t threads, double bus_bytes = 0) {
     const uint64_t blocks = divide_up(threads, Task::kThreads);
-    if (blocks == 0) return;
-    if (all_.count == all_.kMaxTasks || blocks_ + blocks > INT32_MAX) go();
-    all_.first_block[all_.count] = blocks_;
-    all_.tasks[all_.count++] = task;
-    blocks_ += blocks;
+    for (uint64_t done = 0; done < blocks;) {
+      if (all_.count == all_.kMaxTasks || all_.end - all_.begin == kMaxBlocks) go();
+      if (done) all_.begin = all_.end = done;
+      const uint64_t taken = std::min(blocks - done, kMaxBlocks - (all_.end - all_.begin));
+      all_.first_block[all_.count] = all_.end - done;
+      all_.tasks[all_.count++] = task;
+      all_.end += taken;
+      bus_bytes_ += bus_bytes * taken / blocks;
+      done += taken;
+    }
   }
 
   void go() {
     if (all_.count == 0) return;
-    if (all_.count == 1) {
-      run_one<<<blocks_, Task::kThreads, 0, stream_>>>(all_.tasks[0]);
+    // A launch that occupies the bus only briefly is faster without a limit.
+    constexpr double kMinRounds = 4;
+    const double rounds = bus_bytes_ / kBusBytesInFlight;
+    const unsigned blocks = all_.end - all_.begin;
+    const unsigned grid = rounds > kMinRounds ? std::ceil(blocks / rounds) : blocks;
+    if (all_.count == 1 && grid == blocks) {
+      run_one<<<grid, Task::kThreads, 0, stream_>>>(all_.tasks[0], all_.begin);
     } else {
-      run_many<<<blocks_, Task::kThreads, 0, stream_>>>(all_);
+      run_many<<<grid, Task::kThreads, 0, stream_>>>(all_);
     }
     check(cudaGetLastError(), "launching a kernel");
-    all_.count = blocks_ = 0;
+    clear();
   }
 
  private:
+  void clear() { bus_bytes_ = all_.count = all_.begin = all_.end = 0; }
+
   cudaStream_t stream_;
   Tasks<Task> all_;
-  unsigned blocks_ = 0;
+  double bus_bytes_;
 };
 
 template <class Task>
-void launch(const Task& task, uint64_t threads, cudaStream_t stream) {
+void launch(const Task& task, uint64_t threads, cudaStream_t stream, double bus_bytes = 0) {
   Launch<Task> alone(stream);
-  alone.add(task, threads);
+  alone.add(task, threads, bus_bytes);
   alone.go();
 }
 

@@ -1,5 +1,8 @@
 #include "cuda/common/region.h"
 
+#include <mutex>
+#include <thread>
+
 #include "base/format.h"
 #include "memory/host_memory.h"
 
@@ -24,8 +27,10 @@ CUmemAllocationProp memory_of(const Device& device) {
 // A `DeviceRegion` is a `VirtualRegion` in the GPU's memory.
 class DeviceRegion final : public VirtualRegion {
  public:
+  static constexpr size_t kLargestChunk = size_t{64} << 20;
+
   DeviceRegion(const Device& device, CUdeviceptr address, size_t limit, size_t granularity)
-      : VirtualRegion(reinterpret_cast<std::byte*>(address), limit, granularity),
+      : VirtualRegion(reinterpret_cast<std::byte*>(address), limit, granularity, kLargestChunk),
         device_(device),
         address_(address) {}
   ~DeviceRegion() override {
@@ -59,12 +64,26 @@ class DeviceRegion final : public VirtualRegion {
   const CUdeviceptr address_;
 };
 
+// Makes a call that pins or unpins memory. The driver blocks all other calls meanwhile, and its
+// lock is not fair. So these calls are made one at a time, with a pause for the others after each.
+template <class Call>
+cudaError_t taking_turns(Call call) {
+  constexpr std::chrono::microseconds kPause(100);
+  static std::mutex mutex;
+  static std::chrono::steady_clock::time_point resume_at;
+  std::lock_guard lock(mutex);
+  std::this_thread::sleep_until(resume_at);
+  const cudaError_t status = call();
+  resume_at = std::chrono::steady_clock::now() + kPause;
+  return status;
+}
+
 // A `PinnedRegion` is a `VirtualRegion` in host memory, which pins each chunk so that the GPU can
 // read it.
 class PinnedRegion final : public VirtualRegion {
  public:
   PinnedRegion(const Device& device, std::unique_ptr<VirtualRegion> pages)
-      : VirtualRegion(pages->start, pages->limit, pages->granularity),
+      : VirtualRegion(pages->start, pages->limit, pages->granularity, pages->largest_chunk),
         device_(device),
         pages_(std::move(pages)) {}
 
@@ -75,7 +94,8 @@ class PinnedRegion final : public VirtualRegion {
     const Device::Scope scope(device_);
     // Any error counts as a lack of memory, because the error for a limit on pinned memory varies
     // by driver and system.
-    if (cudaHostRegister(start + at, bytes, cudaHostRegisterMapped) == cudaSuccess) return true;
+    const auto pin = [&] { return cudaHostRegister(start + at, bytes, cudaHostRegisterMapped); };
+    if (taking_turns(pin) == cudaSuccess) return true;
     cudaGetLastError();
     pages_->unmap(at, bytes);
     return false;
@@ -83,7 +103,7 @@ class PinnedRegion final : public VirtualRegion {
 
   void unmap(size_t at, size_t bytes) override {
     const Device::Scope scope(device_);
-    cudaHostUnregister(start + at);
+    taking_turns([&] { return cudaHostUnregister(start + at); });
     pages_->unmap(at, bytes);
   }
 
@@ -94,13 +114,14 @@ class PinnedRegion final : public VirtualRegion {
 
 }  // namespace
 
-std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement) {
-  if (placement == Placement::kHost) {
-    // Without this feature, each chunk would have an unrelated address on the GPU.
-    if (!device.properties().canUseHostPointerForRegisteredMem) return nullptr;
-    auto pages = PageRegion::reserve();
-    return pages ? std::make_unique<PinnedRegion>(device, std::move(pages)) : nullptr;
-  }
+std::unique_ptr<VirtualRegion> reserve_pinned(const Device& device, size_t bytes) {
+  // Without this feature, each chunk would have an unrelated address on the GPU.
+  if (!device.properties().canUseHostPointerForRegisteredMem) return nullptr;
+  auto pages = PageRegion::reserve(bytes);
+  return pages ? std::make_unique<PinnedRegion>(device, std::move(pages)) : nullptr;
+}
+
+std::unique_ptr<VirtualRegion> reserve_on_device(const Device& device) {
   const Device::Scope scope(device);
   const CUmemAllocationProp properties = memory_of(device);
   size_t granularity;

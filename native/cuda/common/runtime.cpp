@@ -2,9 +2,12 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 #include "base/format.h"
 #include "cuda/common/scratch_pool.h"
 #include "device/backend.h"
+#include "memory/host_memory.h"
 
 namespace hotrows::cuda {
 namespace {
@@ -33,6 +36,19 @@ void require_gpu(int ordinal) {
 
 }  // namespace
 
+void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream) {
+  const auto rest_of_chunk = [](const void* array, size_t at) {
+    return kHostChunk - (reinterpret_cast<uintptr_t>(array) + at) % kHostChunk;
+  };
+  for (size_t at = 0, size; at < bytes; at += size) {
+    size = std::min({bytes - at, rest_of_chunk(to, at), rest_of_chunk(from, at)});
+    check(
+        cudaMemcpyAsync(static_cast<std::byte*>(to) + at, static_cast<const std::byte*>(from) + at,
+                        size, cudaMemcpyDefault, stream),
+        "copying memory");
+  }
+}
+
 OutOfMemory no_scratch_error(size_t bytes, const char* call, const char* items) {
   return OutOfMemory(concat("the GPU has no room for the ", format_bytes(bytes), " that this ",
                             call, " needs while it runs; send fewer ", items,
@@ -60,6 +76,7 @@ Device::Device(int ordinal, MemoryBudget& budget) : ordinal_(ordinal) {
 Device::~Device() = default;
 
 Device::Scope::Scope(const Device& device) {
+  driver().cuThreadExchangeStreamCaptureMode(&capture_mode_);
   driver().cuCtxGetCurrent(&previous_);
   switched_ = previous_ != device.context_;
   if (switched_) driver().cuCtxSetCurrent(device.context_);
@@ -70,6 +87,7 @@ Device::Scope::Scope(const Device& device) {
 
 Device::Scope::~Scope() {
   if (switched_) driver().cuCtxSetCurrent(previous_);
+  driver().cuThreadExchangeStreamCaptureMode(&capture_mode_);
 }
 
 void Device::load_first_kernels(void (*load)()) const try {

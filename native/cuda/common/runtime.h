@@ -31,6 +31,10 @@ inline bool had_room(cudaError_t status, const char* doing) {
   return true;
 }
 
+// Starts a copy in any direction. One of CUDA's copies may not span two chunks of host memory that
+// were pinned separately, so this starts one for each chunk.
+void copy_async(void* to, const void* from, size_t bytes, cudaStream_t stream);
+
 // Returns the error for a read, write or search (`call`) that got no scratch memory. `items` is
 // what the caller should send fewer of.
 OutOfMemory no_scratch_error(size_t bytes, const char* call, const char* items);
@@ -51,6 +55,7 @@ struct Driver {
   // a context on a GPU that nobody asked for.
   HOTROWS_DRIVER_CALL(cuCtxGetCurrent);
   HOTROWS_DRIVER_CALL(cuCtxSetCurrent);
+  HOTROWS_DRIVER_CALL(cuThreadExchangeStreamCaptureMode);
 
   HOTROWS_DRIVER_CALL(cuMemGetAllocationGranularity);
   HOTROWS_DRIVER_CALL(cuMemAddressReserve);
@@ -84,7 +89,7 @@ class ScratchPool;
 
 // A `Priority` is a stream's priority, listed from lowest to highest. The GPU starts the blocks of
 // a higher priority first.
-enum class Priority { kBackground, kWrite, kRead };
+enum class Priority { kBackground, kLargeWrite, kUrgent };
 
 // A `Device` represents one GPU. It uses the primary context, which it shares with CuPy and torch.
 class Device {
@@ -94,7 +99,8 @@ class Device {
   ~Device();
 
   // A `Scope` makes the device current on this thread, and restores the previous context at its
-  // end. This code runs on callers' threads, which may be using another GPU.
+  // end. This code runs on callers' threads, which may be using another GPU. It also lets
+  // the thread use CUDA while the process captures a CUDA graph, which our streams are no part of.
   class Scope {
    public:
     explicit Scope(const Device& device);
@@ -104,6 +110,7 @@ class Device {
    private:
     CUcontext previous_ = nullptr;
     bool switched_;
+    CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   };
 
   int ordinal() const { return ordinal_; }

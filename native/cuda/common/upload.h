@@ -12,9 +12,7 @@ class Upload {
  public:
   // If `copy` is null, nothing is copied, and kernels read the inputs from pinned memory.
   Upload(const Job& job, std::byte* copy, cudaStream_t stream) : job_(job), copy_(copy) {
-    if (!copy) return;
-    check(cudaMemcpyAsync(copy, job.inputs.get(), job.input_bytes, cudaMemcpyHostToDevice, stream),
-          "copying a request to the GPU");
+    if (copy) copy_async(copy, job.inputs.get(), job.input_bytes, stream);
   }
 
   // Returns the address at which kernels should read an input.

@@ -131,8 +131,7 @@ class CudaDevice final : public Device {
     const Scope scope(device_);
     // Otherwise a copy of pageable memory would wait for the stream inside the driver.
     queue_.synchronize();
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.own_stream()),
-          "copying an array");
+    cuda::copy_async(to, from, bytes, queue_.own_stream());
     queue_.synchronize();
   }
 

@@ -23,16 +23,16 @@ struct MissBins {
   // Returns how many bins are worth using within `budget` bytes, which may be 0. Bins do not merge
   // repeated ids, so they help only if a cache serves the hot rows. A small table or a small read
   // has too few addresses to translate to benefit.
-  static uint32_t count_for(const Op& op, size_t budget) {
+  static uint32_t count_for(const ReadPart& part, size_t budget) {
+    const Op& op = *part.op;
     constexpr size_t kMinTableBytes = size_t{256} << 20;
     constexpr uint32_t kMinIds = 32768, kIdsForEachMiss = 7;
     const RowsView rows = op.table->rows();
-    if (!op.table->cache().lines || op.selection.count < kMinIds ||
+    if (!op.table->cache().lines || part.ids() < kMinIds ||
         rows.slots * rows.row_bytes() < kMinTableBytes) {
       return 0;
     }
-    return std::min<size_t>(op.selection.count / kIdsForEachMiss, budget / rows.row_bytes()) /
-           kRows;
+    return std::min<size_t>(part.ids() / kIdsForEachMiss, budget / rows.row_bytes()) / kRows;
   }
 
   static MissBins allocate_from(BumpAllocator& block, const RowsView& table, uint32_t count) {
@@ -69,6 +69,8 @@ struct FetchMisses {
     return {bins, RowSlices::of(bins.row_bytes / 2 / width), width};
   }
   uint64_t threads() const { return uint64_t{bins.count} * MissBins::kRows * slices.per_row; }
+  // Not all of a bin is filled, and a thread has other loads before that of its row.
+  double bus_bytes() const { return 0.5 * bins.count * MissBins::kRows * bins.row_bytes; }
 
   __device__ void run(unsigned block) const {
     const uint64_t i = thread_index<FetchMisses>(block);

@@ -138,16 +138,15 @@ void start_lookups(std::span<const Read> reads, cudaStream_t stream) {
     const Op& op = *read.op;
     if (op.kind != OpKind::kLookup || (op.column.count > 1) != kGaps) continue;
     const RowsView shape = op.table->shape();
+    void* const out = read.result_row(read.part->first);
     const bool as_stored = op.dtype == shape.dtype && !op.indirect();
-    const uint32_t width =
-        widest(read.first_row(), shape.dim, op.dtype, as_stored ? 16 / size_of(op.dtype) : 4);
+    const uint32_t width = widest(out, shape.dim, op.dtype, as_stored ? 16 / size_of(op.dtype) : 4);
     const RowSlices slices = RowSlices::of(shape.dim / width);
     const uint64_t total = uint64_t{read.selection.count} * slices.per_row;
     const auto add = [&](auto& launch, auto source, uint32_t units) {
-      launch.add(
-          {{source, read.selection.slots, read.selection.fault, op.overflow, read.first_row(),
-            total, slices, units, (op.column.count - 1) * slices.per_row, shape.dtype, op.dtype}},
-          divide_up(total, SliceCopier<BySlot, kGaps>::kDepth));
+      launch.add({{source, read.selection.slots, read.selection.fault, op.overflow, out, total,
+                   slices, units, (op.column.count - 1) * slices.per_row, shape.dtype, op.dtype}},
+                 divide_up(total, SliceCopier<BySlot, kGaps>::kDepth), read.bus_bytes(1, 1));
     };
     if (op.indirect()) {
       add(indirect, read.by_address(), width);

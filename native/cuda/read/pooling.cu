@@ -1,4 +1,4 @@
-// This file implements the kernel that pools bags of rows.
+// This file implements the kernels that pool bags of rows.
 #include "cuda/common/launch.cuh"
 #include "cuda/read/reads.cuh"
 
@@ -22,7 +22,9 @@ struct PoolBags {
   Selection selection;
   void* out;
   uint32_t* overflow;
+  uint32_t* segment_counts;  // This is set if the bags are segments, whose results are not final.
   RowSlices slices;
+  uint32_t first_offset;   // This is the offset of the selection's first id.
   uint32_t stride, width;  // The rows of the output are `stride` values apart.
   DType dtype, out_dtype;
 
@@ -131,7 +133,8 @@ struct PoolBags {
   template <class T, int N, Kind kKind>
   __device__ __forceinline__ void reduce(SlicePosition where) const {
     constexpr bool kMax = kKind == kLargest;
-    const uint32_t begin = selection.begin(where.row), end = selection.begin(where.row + 1);
+    const uint32_t begin = selection.begin(where.row) - first_offset;
+    const uint32_t end = selection.begin(where.row + 1) - first_offset;
     const uint32_t column = where.slice * N;
     Pack<float, N> result;
 #pragma unroll
@@ -144,6 +147,11 @@ struct PoolBags {
       for (uint32_t i = begin; i < end; ++i) {
         if (!stored(selection.slots[i])) selection.leave_out(selection.slots[i]);
       }
+    }
+    if (segment_counts) {
+      if (where.slice == 0) segment_counts[where.row] = counted;
+      store(static_cast<float*>(out) + where.row * stride + column, result);
+      return;
     }
 #pragma unroll
     for (int c = 0; c < N; ++c) {
@@ -168,7 +176,35 @@ struct PoolBags {
   }
 };
 
+// `CombineSegments` is the kernel that turns the results of segments into those of their bags, with
+// one thread for each value.
+struct CombineSegments {
+  static constexpr int kThreads = 128;
+  SegmentCombiner combiner;
+  RowSlices columns;
+  void* out;
+  uint32_t* overflow;
+  uint32_t bags, stride;
+  DType out_dtype;
+
+  __device__ void run(unsigned block) const {
+    const SlicePosition where = columns.locate(thread_index<CombineSegments>(block));
+    float value;
+    if (where.row >= bags || !combiner.combine(where.row, where.slice, value)) return;
+    unsigned overflowed = 0;
+    with_type(out_dtype, [&](auto zero) {
+      using To = decltype(zero);
+      static_cast<To*>(out)[where.row * stride + where.slice] =
+          narrow_for_lookup<To>(value, overflowed);
+    });
+    if (overflowed) *overflow = 1;
+  }
+};
+
 }  // namespace
+
+template <>
+inline constexpr int kResidentBlocks<CombineSegments> = 4;
 
 template <class Source, bool kInt8>
 inline constexpr int kResidentBlocks<PoolBags<Source, kInt8>> = kInt8 ? 4 : 6;
@@ -183,13 +219,19 @@ void start_pools(std::span<const Read> reads, cudaStream_t stream) {
     const Op& op = *read.op;
     const RowsView shape = op.table->shape();
     if (op.kind != OpKind::kPool || (shape.dtype == DType::kInt8) != kInt8) continue;
-    const uint32_t width = widest(read.first_row(), shape.dim, op.dtype,
+    const Selection& selection = read.selection;
+    void* const out = read.segment_rows ? read.segment_rows : read.result_row(read.part->first);
+    const uint32_t stride = read.segment_rows ? shape.dim : op.stride();
+    const uint32_t width = widest(out, shape.dim, read.segment_rows ? DType::kFloat32 : op.dtype,
                                   shape.dtype == DType::kFloat32 ? kWidest<float> : kWidest<Int8>);
     const RowSlices slices = RowSlices::of(shape.dim / width);
+    const double bag_size = std::max(double(selection.count) / std::max(selection.bags, 1u), 1.0);
+    const double depth = std::min<double>(bag_size, PoolBags<BySlot, kInt8>::kDepth);
     const auto add = [&](auto& launch, auto source) {
-      launch.add({source, read.selection, read.first_row(), op.overflow, slices,
-                  static_cast<uint32_t>(op.stride()), width, shape.dtype, op.dtype},
-                 uint64_t{read.selection.bags} * slices.per_row);
+      launch.add(
+          {source, selection, out, op.overflow, read.segment_counts, slices,
+           selection.offsets ? read.part->first_id : 0, stride, width, shape.dtype, op.dtype},
+          uint64_t{selection.bags} * slices.per_row, read.bus_bytes(depth, bag_size / depth));
     };
     op.indirect() ? add(indirect, read.by_address()) : add(direct, read.by_slot());
   }
@@ -197,16 +239,31 @@ void start_pools(std::span<const Read> reads, cudaStream_t stream) {
   indirect.go();
 }
 
+void combine_segments(std::span<const Read> reads, cudaStream_t stream) {
+  Launch<CombineSegments> launch(stream);
+  for (const Read& read : reads) {
+    if (!read.segment_rows) continue;
+    const Op& op = *read.op;
+    const auto [first, last] = read.part->bags();
+    const uint64_t values = uint64_t{last - first} * read.combiner.dim;
+    launch.add({read.combiner, RowSlices::of(read.combiner.dim), read.result_row(first),
+                op.overflow, last - first, static_cast<uint32_t>(op.stride()), op.dtype},
+               values, op.rows_on_device ? 0 : values * size_of(op.dtype));
+  }
+  launch.go();
+}
+
 }  // namespace
 
 void pool(std::span<const Read> reads, cudaStream_t stream) {
   start_pools<false>(reads, stream);
   start_pools<true>(reads, stream);
+  combine_segments(reads, stream);
 }
 
 void load_pool_kernels() {
   load_kernels<PoolBags<BySlot, false>, PoolBags<BySlot, true>, PoolBags<ByAddress, false>,
-               PoolBags<ByAddress, true>>();
+               PoolBags<ByAddress, true>, CombineSegments>();
 }
 
 }  // namespace hotrows::cuda

@@ -14,15 +14,10 @@ constexpr size_t kUploadFrom = size_t{32} << 10;
 
 constexpr size_t kBinBytes = size_t{160} << 20;  // The limit on the `MissBins` of one batch.
 
+// Returns whether to copy all of a job's inputs in one transfer. A slice copies only what it needs.
 bool worth_uploading(const Job& job) {
-  return job.input_bytes >= kUploadFrom &&
+  return !job.sliced && job.input_bytes >= kUploadFrom &&
          std::ranges::any_of(job.ops, [](const Op& op) { return op.kind == OpKind::kPool; });
-}
-
-size_t addresses_of(const Job& job) {
-  size_t count = 0;
-  for (const Op& op : job.ops) count += op.indirect() ? op.selection.count : 0;
-  return count;
 }
 
 // `Locate` is the kernel that finds rows through the index and the cache. Each thread handles one
@@ -35,6 +30,7 @@ struct Locate {
   uint8_t* found;
   IdCounters* block_counters;
   MissBins bins;
+  uint32_t first_id;  // The position of the selection's first id within its op.
 
   __device__ void run(unsigned block) const {
     const uint32_t i = thread_index<Locate>(block);
@@ -45,45 +41,53 @@ struct Locate {
       if (addresses) addresses[i] = address;
       if (found) found[i] = outcome.found;
     }
-    report(outcome, i, block_counters + block);
+    report(outcome, first_id + i, block_counters + block);
   }
 };
 
-// A `ReadBatch` collects the ops of a batch of reads, and launches their kernels in order: locate,
-// fetch misses, gather and pool.
+// A `ReadBatch` collects the parts of a batch of reads, and launches their kernels in order:
+// locate, fetch misses, gather and pool.
 class ReadBatch {
  public:
   ReadBatch(std::span<int64_t> spare, const Device& device, cudaStream_t stream)
       : spare_(spare), device_(device), stream_(stream), locates_(stream) {}
 
-  void add(Job& job) {
-    int64_t* addresses = spare_.data();
-    if (const size_t count = addresses_of(job); count <= spare_.size()) {
-      spare_ = spare_.subspan(count);
-    } else if (!(addresses = reinterpret_cast<int64_t*>(take_scratch(count * sizeof *addresses)))) {
-      job.error =
-          std::make_exception_ptr(no_scratch_error(count * sizeof *addresses, "read", "ids"));
+  // Adds the parts of one job. If there is no memory for them, the job gets an error instead.
+  void add_job(std::span<const ReadPart> parts) {
+    Job& job = *parts[0].job;
+    const size_t first_read = reads_.size();
+    int64_t* addresses;
+    try {
+      addresses = take_addresses(parts);
+      const Upload upload(job, worth_uploading(job) ? take_scratch(job.input_bytes) : nullptr,
+                          stream_);
+      for (const ReadPart& part : parts) reads_.push_back(describe(part, upload));
+    } catch (const OutOfMemory&) {
+      reads_.erase(reads_.begin() + first_read, reads_.end());
+      job.error = std::current_exception();
       return;
     }
-    // If the GPU has no room for the copy, the kernels read the inputs from pinned memory.
-    const Upload upload(job, worth_uploading(job) ? take_scratch(job.input_bytes) : nullptr,
-                        stream_);
-    for (const Op& op : job.ops) {
-      Read& read = reads_.emplace_back(Read{&op, upload(op.selection), upload(op.seeds())});
+    for (Read& read : std::span(reads_).subspan(first_read)) {
+      const Op& op = *read.op;
       if (op.block_counters.empty()) continue;
-      locates_.add({op.locator(), read.selection, op.indirect() ? addresses : nullptr, op.found,
-                    op.block_counters.data(), bins_for(op)},
-                   op.selection.count);
+      const uint32_t first_id = read.part->first_id, ids = read.selection.count;
+      const MissBins bins = bins_for(*read.part);
+      if (bins.count)
+        read.miss_rate -= std::min(read.miss_rate, float(bins.count) * MissBins::kRows / ids);
+      locates_.add(
+          {op.locator(), read.selection, op.indirect() ? addresses : nullptr,
+           op.found ? op.found + first_id : nullptr, op.block_counters.data(), bins, first_id},
+          ids);
       if (!op.indirect()) continue;
       read.selection = with_slots(read.selection, addresses);
-      addresses += op.selection.count;
+      addresses += ids;
     }
   }
 
   void start() {
     locates_.go();
     Launch<FetchMisses> fetches(stream_);
-    for (const FetchMisses& task : fetches_) fetches.add(task, task.threads());
+    for (const FetchMisses& task : fetches_) fetches.add(task, task.threads(), task.bus_bytes());
     fetches.go();
     gather(reads_, stream_);
     pool(reads_, stream_);
@@ -94,9 +98,65 @@ class ReadBatch {
     return scratch_.emplace_back(device_.scratch(bytes, stream_)).get();
   }
 
+  std::byte* require_scratch(size_t bytes) {
+    if (std::byte* memory = take_scratch(bytes)) return memory;
+    throw no_scratch_error(bytes, "read", "ids");
+  }
+
+  int64_t* take_addresses(std::span<const ReadPart> parts) {
+    size_t count = 0;
+    for (const ReadPart& part : parts) count += part.op->indirect() ? part.ids() : 0;
+    if (count > spare_.size())
+      return reinterpret_cast<int64_t*>(require_scratch(count * sizeof(int64_t)));
+    return std::exchange(spare_, spare_.subspan(count)).data();
+  }
+
+  // Returns where kernels should read `count` values of a pool's array in host memory, from `first`
+  // on. If the GPU has no room for a copy, that is the pinned memory itself.
+  template <class T>
+  const T* pool_input(const Upload& upload, const T* array, size_t first, size_t count) {
+    if (!array) return nullptr;
+    const T* const input = upload(array + first);
+    if (input != array + first || count * sizeof(T) < kUploadFrom) return input;
+    std::byte* copy = take_scratch(count * sizeof(T));
+    if (!copy) return input;
+    copy_async(copy, input, count * sizeof(T), stream_);
+    return reinterpret_cast<const T*>(copy);
+  }
+
+  Read describe(const ReadPart& part, const Upload& upload) {
+    const Op& op = *part.op;
+    const auto input = [&](const auto* array, bool on_device, size_t first, size_t count) {
+      if (op.kind == OpKind::kPool && !on_device) return pool_input(upload, array, first, count);
+      return array ? upload(array + first) : nullptr;
+    };
+    Selection selection = op.selection;
+    selection.count = part.ids();
+    selection.bags = part.last - part.first;
+    selection.slots = input(selection.slots, op.ids_on_device, part.first_id, part.ids());
+    selection.weights = input(selection.weights, op.weights_on_device, part.first_id, part.ids());
+    selection.offsets = input(op.segments.count ? op.segments.offsets : selection.offsets,
+                              op.offsets_on_device, part.first, selection.bags + 1);
+    const int64_t* seeds =
+        op.strings ? input(op.seeds(), false, part.first_id, part.ids()) : selection.slots;
+    Read read{&part, &op, selection, seeds, op.table->miss_rate()};
+    if (!op.segments.count) return read;
+    const auto lay_out = [&](BumpAllocator block) {
+      read.segment_rows = block.take<float>(size_t{selection.bags} * op.table->shape().dim);
+      read.segment_counts = block.take<uint32_t>(selection.bags);
+      return block.used();
+    };
+    lay_out(BumpAllocator(require_scratch(lay_out(BumpAllocator()))));
+    read.combiner = part.combiner(read.segment_rows, read.segment_counts);
+    const auto [first, last] = part.bags();
+    read.combiner.segments.of_bags = input(op.segments.of_bags, false, first, last - first + 1);
+    return read;
+  }
+
   // Returns no bins if they are not worthwhile or the GPU has no room. The read works without them.
-  MissBins bins_for(const Op& op) {
-    const uint32_t count = MissBins::count_for(op, bin_bytes_);
+  MissBins bins_for(const ReadPart& part) {
+    const Op& op = *part.op;
+    const uint32_t count = MissBins::count_for(part, bin_bytes_);
     if (!count) return {};
     BumpAllocator sizes;
     MissBins::allocate_from(sizes, op.table->rows(), count);
@@ -122,10 +182,15 @@ class ReadBatch {
 
 }  // namespace
 
-void read(std::span<Job* const> jobs, std::span<int64_t> spare, const Device& device,
+void read(std::span<const ReadPart> parts, std::span<int64_t> spare, const Device& device,
           cudaStream_t stream) {
   ReadBatch batch(spare, device, stream);
-  for (Job* job : jobs) batch.add(*job);
+  while (!parts.empty()) {
+    const auto of_another_job = [&](const ReadPart& part) { return part.job != parts[0].job; };
+    const size_t count = std::ranges::find_if(parts, of_another_job) - parts.begin();
+    batch.add_job(parts.first(count));
+    parts = parts.subspan(count);
+  }
   batch.start();
 }
 

@@ -117,7 +117,7 @@ class CudaSearcher final : public Searcher {
       // A list overflowed, because the samples were not representative, so scan everything again.
       // The bounds are still valid, and each list that overflowed has raised its bound.
       report_->overflowed = 0;
-      sweep.check_time();
+      sweep.checkpoint();
       visit(sweep, top_k, scattered(tiles));
     }
   }
@@ -172,13 +172,13 @@ class CudaSearcher final : public Searcher {
     const uint64_t tile_work = kTilePositions *
                                std::max<uint64_t>(sweep.range.rows.row_bytes(), 64) *
                                passes_of(top_k) * (sweep.on_host ? kBusCost : 1);
-    // A launch always has enough tiles to occupy the whole GPU.
-    const uint64_t most = std::max<uint64_t>(kScanBetweenChecks / tile_work,
-                                             16 * device_.properties().multiProcessorCount);
+    // A launch always has enough tiles to occupy the whole GPU, or the bus.
+    const uint64_t fewest = sweep.on_host ? 64 : 8 * device_.properties().multiProcessorCount;
+    const uint64_t most = std::max(kScanBetweenChecks / tile_work, fewest);
     for (const uint32_t end = sequence.last; sequence.first < end; sequence.first = sequence.last) {
       if (unchecked_ >= kScanBetweenChecks / 2) {
         wait();
-        sweep.check_time();
+        sweep.checkpoint();
         unchecked_ = 0;
       }
       sequence.last = std::min<uint64_t>(sequence.first + most, end);
@@ -194,8 +194,7 @@ class CudaSearcher final : public Searcher {
 
   template <class T>
   void upload(T* to, const T* from, size_t count) {
-    check(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyHostToDevice, stream_.get()),
-          "copying a search to the GPU");
+    copy_async(to, from, count * sizeof(T), stream_.get());
   }
 
   void wait() { check(cudaStreamSynchronize(stream_.get()), "running a search"); }

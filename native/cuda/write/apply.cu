@@ -216,14 +216,20 @@ void change_rows(const Wave& wave, const Prepared& prepared, cudaStream_t stream
     const ThreadLayout layout = (in_teams ? ThreadLayout::in_teams : ThreadLayout::in_slices)(
         *step, prepared.steps[step->index]);
     const Stepper stepper{layout, step->table->state(), step->rule, step->saturated};
+    // A thread does not wait for its stores, so it has several slices in flight on the bus.
+    constexpr double kBusBytesPerThread = 64;
+    const double bus_bytes = step->table->on_host() ? layout.threads() * kBusBytesPerThread : 0;
+    const auto add = [&](auto& launch, const auto& task) {
+      launch.add({task}, layout.threads(), bus_bytes);
+    };
     if (put) {
-      in_teams ? int8_puts.add({layout}, layout.threads()) : puts.add({layout}, layout.threads());
+      in_teams ? add(int8_puts, layout) : add(puts, layout);
     } else if (in_teams) {
-      rowwise_updates.add({stepper}, layout.threads());
+      add(rowwise_updates, stepper);
     } else if (step->rule.kind == OptimizerKind::kAdam) {
-      adam_updates.add({stepper}, layout.threads());
+      add(adam_updates, stepper);
     } else {
-      updates.add({stepper}, layout.threads());
+      add(updates, stepper);
     }
   }
   puts.go();

@@ -12,14 +12,16 @@ namespace {
 struct Initialise {
   static constexpr int kThreads = 512;
   RowsView rows;
+  uint64_t first;
   Init init;
   Shard shard;
   RowSlices columns;
 
   __device__ void run(unsigned block) const {
-    const auto [slot, column] = columns.locate(thread_index<Initialise>(block));
+    const auto [row, column] = columns.locate(thread_index<Initialise>(block));
+    const uint64_t slot = first + row;
     if (slot >= rows.slots) return;
-    with_row_type(rows.dtype, [&, slot = slot, column = column](auto zero) {
+    with_row_type(rows.dtype, [&, column = column](auto zero) {
       write_initial<decltype(zero)>(rows.at(slot), rows.dim, init, shard.id_at(slot), column,
                                     rows.dim);
     });
@@ -38,14 +40,23 @@ struct Fill {
   }
 };
 
-}  // namespace
-
-void initialise(const RowsView& rows, const Init& init, Shard shard, cudaStream_t stream) {
-  launch(Initialise{rows, init, shard, RowSlices::of(rows.dim)}, rows.slots * rows.dim, stream);
+// These kernels never wait for a store, so each block soon has many stores in flight on the bus.
+double bus_bytes(size_t bytes, Placement placement) {
+  constexpr double kStoresInFlight = 64;
+  return placement == Placement::kHost ? bytes * kStoresInFlight : 0;
 }
 
-void fill(float* values, size_t count, float value, cudaStream_t stream) {
-  launch(Fill{values, count, value}, count, stream);
+}  // namespace
+
+void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard,
+                Placement placement, cudaStream_t stream) {
+  const uint64_t count = rows.slots - first;
+  launch(Initialise{rows, first, init, shard, RowSlices::of(rows.dim)}, count * rows.dim, stream,
+         bus_bytes(count * rows.row_bytes(), placement));
+}
+
+void fill(float* values, size_t count, float value, Placement placement, cudaStream_t stream) {
+  launch(Fill{values, count, value}, count, stream, bus_bytes(count * sizeof(float), placement));
 }
 
 void load_init_kernels() { load_kernels<Initialise, Fill>(); }

@@ -53,7 +53,17 @@ class WriteBatch {
       return part.step->table->settings().string_keys;
     };
     hashes_ = block.take<int64_t>(std::ranges::any_of(parts_, has_strings) ? count_ : 0);
+    // The arrays that must start at zero are consecutive, from `seen_` on.
+    const size_t before_zeroed = block.used();
     seen_ = block.take<uintptr_t>(seen_count_);
+    for (Part& part : parts_) {
+      part.skipped.clear();
+      for (const Op* op : part.step->parts) {
+        part.skipped.push_back(needs_counting(*op) ? block.take<uint32_t>(op->selection.bags)
+                                                   : nullptr);
+      }
+    }
+    zeroed_bytes_ = block.used() - before_zeroed;
     slots_ = block.take<int64_t>(seen_count_ ? count_ : 0);
     copies_.clear();
     staged_values_.clear();
@@ -70,11 +80,6 @@ class WriteBatch {
       part.chunks = block.take<Chunk>(max_chunks(step));
       if (step.kind == OpKind::kUpdate && step.count > kFanIn) {
         part.partials = block.take<float>(size_t{max_chunks(step)} * step.table->rows().dim);
-      }
-      part.counted.clear();
-      for (const Op* op : step.parts) {
-        part.counted.push_back(needs_counting(*op) ? block.take<uint32_t>(op->selection.bags)
-                                                   : nullptr);
       }
     }
     return block.used();
@@ -104,7 +109,7 @@ class WriteBatch {
     uint32_t width = 4;
     Chunk* chunks = nullptr;
     float* partials = nullptr;
-    std::vector<uint32_t*> counted = {};  // The output of `CountBags` for each op, or null.
+    std::vector<uint32_t*> skipped = {};  // The output of `CountSkipped` for each op, or null.
   };
 
   // A `ValuesCopy` is the GPU's copy of an array of staged values.
@@ -124,10 +129,8 @@ class WriteBatch {
 
   // Copies staged values to the GPU, and validates the arrays that the host has not read.
   void fetch_and_check_values() {
-    for (const auto& [values, copy] : staged_values_) {
-      check(cudaMemcpyAsync(copy.address, values, copy.bytes, cudaMemcpyHostToDevice, stream_),
-            "copying a request to the GPU");
-    }
+    for (const auto& [values, copy] : staged_values_)
+      copy_async(copy.address, values, copy.bytes, stream_);
     Launch<CheckValues> checks(stream_);
     for (const Job* job : jobs_) {
       const auto add = [&](const void* values, uint64_t count, DType dtype, float most) {
@@ -148,13 +151,11 @@ class WriteBatch {
   }
 
   void list() {
-    if (seen_count_) {
-      check(cudaMemsetAsync(seen_, 0, seen_count_ * sizeof *seen_, stream_), "clearing scratch");
-    }
+    if (zeroed_bytes_) check(cudaMemsetAsync(seen_, 0, zeroed_bytes_, stream_), "clearing scratch");
     Launch<AssignSlots> assignments(stream_);
     // These tasks are collected first, because a `Launch` that fills up starts at once, which could
     // be before the kernel that writes its input.
-    std::vector<CountBags> counts;
+    std::vector<CountSkipped> counts;
     std::vector<ListEntries> lists;
     for (size_t j = 0; j < jobs_.size(); ++j) {
       const Job& job = *jobs_[j];
@@ -177,9 +178,9 @@ class WriteBatch {
           const void* values = static_cast<const std::byte*>(upload(values_of(op))) +
                                op.first_element() * size_of(op.dtype);
           part.width = widest(values, rows.dim, op.dtype, part.width);
-          if (part.counted[i]) counts.push_back({rows, selection, part.counted[i]});
+          if (part.skipped[i]) counts.push_back({rows, selection, part.skipped[i]});
           lists.push_back({rows, selection, upload(op.keys), upload(op.seeds()), values,
-                           part.counted[i], step_bits(part), sort_.keys, sort_.values, listed_,
+                           part.skipped[i], step_bits(part), sort_.keys, sort_.values, listed_,
                            keys_, seeds_of(step), first,
                            static_cast<uint32_t>(op.stride() * size_of(op.dtype)), op.dtype});
           first += selection.count;
@@ -187,8 +188,8 @@ class WriteBatch {
       }
     }
     assignments.go();
-    Launch<CountBags> counting(stream_);
-    for (const CountBags& task : counts) counting.add(task, uint64_t{task.selection.bags} * kWarp);
+    Launch<CountSkipped> counting(stream_);
+    for (const CountSkipped& task : counts) counting.add(task, task.selection.count);
     counting.go();
     Launch<ListEntries> launch(stream_);
     for (const ListEntries& task : lists) launch.add(task, task.selection.count);
@@ -248,6 +249,7 @@ class WriteBatch {
   Run* runs_ = nullptr;
   int64_t *keys_ = nullptr, *hashes_ = nullptr, *slots_ = nullptr;
   uintptr_t* seen_ = nullptr;
+  size_t zeroed_bytes_ = 0;
   std::vector<std::byte*> copies_;                             // The GPU copy of each job's inputs.
   std::unordered_map<const void*, ValuesCopy> staged_values_;  // By their address on the host.
 };
@@ -265,7 +267,7 @@ Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t 
 }
 
 void load_prepare_kernels() {
-  load_kernels<CheckValues, AssignSlots, CountBags, ListEntries, FindRuns, SumChunks>();
+  load_kernels<CheckValues, AssignSlots, CountSkipped, ListEntries, FindRuns, SumChunks>();
 }
 
 }  // namespace hotrows::cuda

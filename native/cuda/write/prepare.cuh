@@ -60,25 +60,30 @@ struct AssignSlots {
   }
 };
 
-// `CountBags` is the kernel that counts the ids of each bag that are not skipped, for the divisor
-// of a mean. Each warp counts one bag.
-struct CountBags {
+// Returns the bag that has the id at this position.
+__device__ __forceinline__ uint32_t bag_of(const Selection& selection, uint32_t position) {
+  if (!selection.offsets) return position / selection.bag_size;
+  return partition_point(0, selection.bags,
+                         [&](uint32_t bag) { return selection.offsets[bag + 1] <= position; });
+}
+
+// `CountSkipped` is the kernel that counts the skipped ids of each bag, for the divisor of a mean.
+// Each thread checks one id, and the counts must start at zero.
+struct CountSkipped {
   static constexpr int kThreads = 256;
   RowsView rows;
   Selection selection;
-  uint32_t* counted;
+  uint32_t* skipped;
 
   __device__ void run(unsigned block) const {
-    const uint64_t bag = thread_index<CountBags>(block) / kWarp;
-    if (bag >= selection.bags) return;
-    const uint32_t lane = threadIdx.x % kWarp, end = selection.begin(bag + 1);
-    uint32_t count = 0;
-    for (uint32_t i = selection.begin(bag) + lane; i < end; i += kWarp) {
-      count += selection.counts(rows, selection.slots[i]);
-    }
-    for (int apart = kWarp / 2; apart; apart /= 2)
-      count += __shfl_down_sync(kAllLanes, count, apart);
-    if (lane == 0) counted[bag] = count;
+    const uint32_t i = thread_index<CountSkipped>(block);
+    const bool skips = i < selection.count && !selection.counts(rows, selection.slots[i]);
+    const unsigned skipping = __ballot_sync(kAllLanes, skips);
+    if (!skips) return;
+    // One lane adds for all that are in the same bag.
+    const uint32_t bag = bag_of(selection, i);
+    const unsigned same_bag = __match_any_sync(skipping, bag);
+    if (i % kWarp + 1 == __ffs(same_bag)) atomicAdd(skipped + bag, __popc(same_bag));
   }
 };
 
@@ -91,7 +96,7 @@ struct ListEntries {
   Selection selection;
   const int64_t *op_keys, *op_seeds;
   const void* values;
-  const uint32_t* counted;  // Null if no id can be skipped.
+  const uint32_t* skipped;  // The output of `CountSkipped`, or null.
   uint64_t step_bits;
   // These are the batch's arrays, in which this op starts at `first`.
   uint64_t* sort_keys;
@@ -108,13 +113,9 @@ struct ListEntries {
     const int64_t slot = selection.slots[i];
     const bool counts = selection.counts(rows, slot);
     if (!counts) selection.leave_out(slot);
-    const uint32_t bag =
-        selection.offsets
-            ? partition_point(0, selection.bags,
-                              [&](uint32_t b) { return selection.offsets[b + 1] <= i; })
-            : i / selection.bag_size;
+    const uint32_t bag = bag_of(selection, i);
     const uint32_t in_bag =
-        counted ? counted[bag] : selection.begin(bag + 1) - selection.begin(bag);
+        selection.begin(bag + 1) - selection.begin(bag) - (skipped ? skipped[bag] : 0);
     const uint32_t at = first + i;
     sort_keys[at] = step_bits | (counts ? slot : rows.slots);
     positions[at] = at;

@@ -22,8 +22,9 @@ void write_through(const Wave& wave, const Prepared& prepared, cudaStream_t stre
 void refill(std::span<const Refill> refills, cudaStream_t stream);
 void load_cache_kernels();
 
-void initialise(const RowsView& rows, const Init& init, Shard shard, cudaStream_t stream);
-void fill(float* values, size_t count, float value, cudaStream_t stream);
+void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard,
+                Placement placement, cudaStream_t stream);
+void fill(float* values, size_t count, float value, Placement placement, cudaStream_t stream);
 void load_init_kernels();
 
 }  // namespace hotrows::cuda

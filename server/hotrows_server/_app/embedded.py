@@ -137,7 +137,7 @@ class EmbeddedTransport(Transport):
         return compute.run_model(self.store, name, inputs, deadline)
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
-        return rows.search(self.store.engine, self._gpu, plan, seconds_until(deadline))
+        return retry_if_stale(rows.search, self.store.engine, self._gpu, plan, deadline)
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None

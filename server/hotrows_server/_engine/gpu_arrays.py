@@ -6,6 +6,7 @@ from typing import Any
 
 from hotrows import InvalidRequest
 from hotrows._common.arrays import Array, to_host
+from hotrows_server._native import ignore_other_threads_captures
 
 _DLPACK_CUDA = 2
 
@@ -28,6 +29,8 @@ def to_array(value: Any, gpu: int) -> Array:
         raise InvalidRequest(
             f"an array is on cuda:{value.data.device_id}, but the tables are on cuda:{gpu}"
         )
+    # The call goes on to allocate through CuPy, and to wait for the caller's stream.
+    ignore_other_threads_captures()
     return value
 
 

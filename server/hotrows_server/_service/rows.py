@@ -1,7 +1,7 @@
 """This module reads, writes and searches rows for a caller whose arrays are in this process.
 
-The engine takes the arrays by address. Each function blocks, and makes one attempt: call `read`
-and `write` through `retry_if_stale`. The engine retries a search itself.
+The engine takes the arrays by address. Each function blocks, and makes one attempt: call it
+through `retry_if_stale`.
 """
 
 import functools
@@ -85,7 +85,7 @@ def _encode_write(plans: list[Plan], write_id: str | None) -> bytes:
     return b"".join([*parts, requests.encode_identity(write_id, None) if write_id else b""])
 
 
-def search(engine: Engine, gpu: int | None, plan: SearchPlan, seconds: float) -> SearchResult:
+def search(engine: Engine, gpu: int | None, plan: SearchPlan, deadline: float) -> SearchResult:
     """Search a table. If any of the plan's arrays is on the GPU, the results are there too."""
     reads, array = ([plan.queries], None) if type(plan.queries) is Plan else ([], plan.queries)
     # The excluded keys form one bag for each query, so they are passed to the engine as a pool op.
@@ -94,6 +94,7 @@ def search(engine: Engine, gpu: int | None, plan: SearchPlan, seconds: float) ->
     )
     if on_gpu:
         gpu_arrays.wait_for_caller(gpu)
+    seconds = seconds_until(deadline)
     keys, scores, counts, version = engine.search(references, plan.k, plan.metric, seconds)
     if isinstance(keys, list):
         keys = np.array(keys, object).reshape(scores.shape)

@@ -1,0 +1,30 @@
+// This file lets the running searches take turns on the device.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+
+#include "device/backend.h"
+
+namespace hotrows {
+
+// A `SearcherPool` lends out a backend's searchers, in the order in which they are asked for. A
+// search takes one for each sweep, so a short search does not wait for the whole of a long one.
+class SearcherPool {
+ public:
+  using Lease = std::unique_ptr<Searcher, std::function<void(Searcher*)>>;
+
+  explicit SearcherPool(Backend& backend);
+  // Waits for a searcher, and calls `checkpoint` every few milliseconds meanwhile.
+  Lease take(const Checkpoint& checkpoint);
+
+ private:
+  // More searchers would only compete for memory bandwidth, and each takes scratch memory.
+  std::array<std::unique_ptr<Searcher>, 2> searchers_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Searcher*> idle_;
+  std::list<const Checkpoint*> waiting_;
+};
+
+}  // namespace hotrows

@@ -69,3 +69,12 @@ def test_a_lane_waits_while_a_relay_works_through_its_buffer(server, network, ac
     put.result()
     assert network.sent_bytes < 1.01 * rows.nbytes
     assert network.open_connections == 2 and not network.closed_connections
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["grpc"])
+def test_a_ping_that_waits_behind_a_request_for_a_minute_ends_nothing(server, network, across):
+    table = across(server).create_table("T", dim=128, num_rows=1800)
+    network.bytes_per_second = 10_000
+    table.put(np.arange(1800), np.ones((1800, 128), np.float32), timeout=200)
+    assert network.closed_connections == 0

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/crc32c.h"
-#include "bindings/bindings.h"
+#include "bindings/checkpoints.h"
 #include "engine/table_transfer.h"
 #include "memory/host_memory.h"
 
@@ -100,10 +100,19 @@ py::tuple strings_of(const TableHandle&, const Flat<int64_t>& keys, bool sorted)
                         array_of<uint32_t>(std::move(order)));
 }
 
-void reserve_capacity(const TableHandle& handle, uint64_t keys, bool state) {
+// Returns a checkpoint that calls `check`, unless that is None. `check` must outlive it.
+Checkpoint calling(const py::object& check) {
+  return with_gil([&check] {
+    if (!check.is_none()) check();
+  });
+}
+
+void reserve_capacity(const TableHandle& handle, uint64_t keys, bool state,
+                      const py::object& check) {
+  py::gil_scoped_release unlocked;
   Table& table = *handle.table;
   try {
-    table.stage({keys, state}, /*overallocate=*/false);
+    table.stage({keys, state}, /*overallocate=*/false, calling(check));
     table.commit();
   } catch (...) {
     table.clean_up();
@@ -164,24 +173,31 @@ void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table)
       .def(
           "keep_erased_strings",
           [](TableHandle& t, bool keep) { t.table->dictionary().keep_erased(keep); }, Unlocked())
-      .def("reserve_capacity", reserve_capacity, Unlocked())
+      .def("reserve_capacity", reserve_capacity, "keys"_a, "state"_a, "check"_a = py::none())
       .def("set_steps", [](TableHandle& t, uint64_t steps) { t.table->set_steps(steps); })
       .def("upload",
            [](TableHandle& t, int part, size_t at, const Flat<uint8_t>& from) {
              const auto bytes = std::as_bytes(span_of(from));
              unlocked([&] { upload(t.engine->backend(), *t.table, TablePart(part), at, bytes); });
            })
-      .def("insert_keys",
-           [](TableHandle& t, const Flat<int64_t>& array) {
-             const auto keys = span_of(array);
-             unlocked([&] { insert_keys(t.engine->backend(), *t.table, keys); });
-           })
-      .def("insert_strings",
-           [](TableHandle& t, const Flat<uint8_t>& data, const Flat<int64_t>& array) {
-             const std::string_view bytes(reinterpret_cast<const char*>(data.data()), data.size());
-             const auto ends = span_of(array);
-             unlocked([&] { insert_strings(t.engine->backend(), *t.table, bytes, ends); });
-           });
+      .def(
+          "insert_keys",
+          [](TableHandle& t, const Flat<int64_t>& array, const py::object& check) {
+            const auto keys = span_of(array);
+            unlocked([&] { insert_keys(t.engine->backend(), *t.table, keys, calling(check)); });
+          },
+          "keys"_a, "check"_a = py::none())
+      .def(
+          "insert_strings",
+          [](TableHandle& t, const Flat<uint8_t>& data, const Flat<int64_t>& array,
+             const py::object& check) {
+            const std::string_view bytes(reinterpret_cast<const char*>(data.data()), data.size());
+            const auto ends = span_of(array);
+            unlocked([&] {
+              insert_strings(t.engine->backend(), *t.table, bytes, ends, calling(check));
+            });
+          },
+          "data"_a, "ends"_a, "check"_a = py::none());
 }
 
 void open_log(Engine& engine, int directory, std::string name, int fd, bool sync_each_append) {

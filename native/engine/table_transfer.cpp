@@ -100,7 +100,8 @@ std::vector<uint32_t> sort_strings(StringList& strings) {
   return order;
 }
 
-void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys) {
+void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys,
+                 const Checkpoint& checkpoint) {
   if (!table.keyed() || table.counts().size || table.lacks({.new_keys = keys.size()})) {
     throw std::logic_error("the table is not ready for its keys");
   }
@@ -112,6 +113,7 @@ void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys) 
                               "placing a table's keys", "drop a table that is in host memory");
   IndexView listed{.cells = reinterpret_cast<IndexCell*>(block.get())};
   for (size_t at = 0; at < keys.size(); at += chunk_keys) {
+    checkpoint();
     listed.cell_count = std::min(chunk_keys, keys.size() - at);
     for (size_t i = 0; i < listed.cell_count; ++i) {
       listed.cells[i] = {keys[at + i], static_cast<uint32_t>(at + i + 1), 0};
@@ -124,10 +126,11 @@ void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys) 
 }
 
 void insert_strings(Backend& backend, Table& table, std::string_view bytes,
-                    std::span<const int64_t> ends) {
+                    std::span<const int64_t> ends, const Checkpoint& checkpoint) {
   constexpr size_t kStringsPerChunk = 1 << 16;
   std::vector<int64_t> keys(ends.size(), KeyDictionary::kAbsent);
   for (size_t first = 0; first < ends.size(); first += kStringsPerChunk) {
+    checkpoint();
     StringList strings;
     std::vector<int64_t> hashes;
     for (size_t i = first; i < std::min(first + kStringsPerChunk, ends.size()); ++i) {
@@ -144,7 +147,7 @@ void insert_strings(Backend& backend, Table& table, std::string_view bytes,
                                 first + duplicate, " comes twice"),
                          {.table = table.name(), .position = first + duplicate});
   }
-  insert_keys(backend, table, keys);
+  insert_keys(backend, table, keys, checkpoint);
 }
 
 }  // namespace hotrows

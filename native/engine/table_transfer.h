@@ -26,10 +26,11 @@ std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const
 std::vector<uint32_t> sort_strings(StringList& strings);
 
 // Inserts distinct keys into an empty table that has enough capacity. Key i gets slot i.
-void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys);
+void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys,
+                 const Checkpoint& checkpoint);
 // Validates string keys and inserts them in the same way. `ends` gives each string's end in
 // `bytes`.
 void insert_strings(Backend& backend, Table& table, std::string_view bytes,
-                    std::span<const int64_t> ends);
+                    std::span<const int64_t> ends, const Checkpoint& checkpoint);
 
 }  // namespace hotrows

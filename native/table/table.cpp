@@ -72,7 +72,7 @@ bool Table::lacks(const CapacityDemand& demand) const {
          (keyed() && counts_.size + demand.new_keys > std::min(slots_, index_.room()));
 }
 
-void Table::stage(const CapacityDemand& demand, bool overallocate) {
+void Table::stage(const CapacityDemand& demand, bool overallocate, const Checkpoint& checkpoint) {
   const size_t row_bytes = shape().row_bytes();
   staged_slots_ = slots_;
   if (keyed()) {
@@ -88,7 +88,8 @@ void Table::stage(const CapacityDemand& demand, bool overallocate) {
       const uint64_t more = rows_.bytes() <= GrowableArray::kSmallBytes / 2 ? slots_ : slots_ / 8;
       staged_slots_ = std::max(keys, overallocate ? std::min(slots_ + more, kMaxKeys) : 0);
     }
-    stage_array(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + memory_advice());
+    stage_array(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + memory_advice(),
+                checkpoint);
     if (!index_.stage(keys)) {
       reject(KeyIndex::bytes_for(keys), "index", Placement::kDevice,
              concat("delete keys, ", cache_bytes() ? "use a smaller cache_bytes, " : "",
@@ -102,7 +103,8 @@ void Table::stage(const CapacityDemand& demand, bool overallocate) {
       stage_array(state_, staged_slots_, kept.per_slot * sizeof(float), "optimizer state",
                   concat("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
                          could_move() ? "keep it in host memory with placement='host', " : "",
-                         "or drop a table"));
+                         "or drop a table"),
+                  checkpoint);
   // Only the first allocation is filled. Later, a slot's state is initialised when a key takes the
   // slot.
   if (first_state && staged_slots_) {

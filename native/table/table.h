@@ -114,7 +114,7 @@ class Table {
   bool lacks(const CapacityDemand& demand) const;
   // These are the three phases of growth, as in `GrowableArray`. With `overallocate`, `stage` asks
   // for more than the demand, so that the table grows less often. It throws OutOfMemory.
-  void stage(const CapacityDemand& demand, bool overallocate);
+  void stage(const CapacityDemand& demand, bool overallocate, const Checkpoint& checkpoint = [] {});
   void commit();
   void clean_up();
 
@@ -137,9 +137,8 @@ class Table {
  private:
   void initialise_rows(const Checkpoint& checkpoint);
   bool lacks_state(const CapacityDemand& demand) const;
-  std::byte* stage_array(
-      GrowableArray& array, uint64_t slots, size_t slot_bytes, const char* what,
-      const std::string& advice, const Checkpoint& checkpoint = [] {});
+  std::byte* stage_array(GrowableArray& array, uint64_t slots, size_t slot_bytes, const char* what,
+                         const std::string& advice, const Checkpoint& checkpoint);
   Memory zeros(size_t bytes, const char* what, const char* advice);
   bool could_move() const { return !on_host() && !backend_.shares_host_memory(); }
   std::string memory_advice() const;

@@ -130,16 +130,31 @@ def endless_copies():
 
 
 def endless_creates():
-    """Make the creation of the table 'endless' take minutes, and ignore any cancellation."""
+    """Make the creation of the table 'endless' go on until it is cancelled."""
     make_table = Engine.make_table
 
-    def endless(self, name, *rest):
+    def endless(self, name, settings, check):
         if name == "endless":
             os.write(2, b"creating without end\n")
-            time.sleep(300)
-        return make_table(self, name, *rest)
+            try:
+                for _ in range(30_000):
+                    check()
+                    time.sleep(0.01)
+            finally:
+                os.write(2, b"no longer creating\n")
+        return make_table(self, name, settings, check)
 
     Engine.make_table = endless
+
+
+def endless_models():
+    """Make the loading of a model take minutes, and ignore any cancellation."""
+
+    def endless(self):
+        os.write(2, b"optimising without end\n")
+        time.sleep(300)
+
+    Draft._end_model = endless
 
 
 def import_all():

@@ -1,5 +1,6 @@
 """These tests check what waits for an export, a snapshot, a load or a create, and what stops it."""
 
+import signal
 import threading
 import time
 
@@ -11,10 +12,13 @@ from storage_support import copy_of, differences, dump, dump_of
 import hotrows
 import hotrows_server
 from hotrows import Put, Timeout
+from hotrows_server import _native
 from hotrows_server._store import host_copy
+from hotrows_server._store.disk import data_files
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy
 from support import contents, until
+from tiny_models import times
 
 ROWS = np.ones((5000, 8), np.float32)
 
@@ -160,10 +164,10 @@ def test_a_wait_for_another_change_ends_at_its_deadline(stored, copying, threads
 def test_other_changes_do_not_wait_for_a_large_create(stored, gate, threads, monkeypatch):
     make = TableEntry.make
 
-    def gated(engine, name, settings, **options):
+    def gated(engine, name, settings, *rest):
         if settings.dim == 3:
             gate.wait()
-        return make(engine, name, settings, **options)
+        return make(engine, name, settings, *rest)
 
     monkeypatch.setattr(TableEntry, "make", gated)
     create = threads.submit(stored.create_table, "new", dim=3, num_rows=9)
@@ -205,13 +209,102 @@ def test_a_copy_stops_when_its_caller_goes(start, threads, kind):
     assert not db.releases()
 
 
-@pytest.mark.parametrize("kind", [*COPIERS, "create"])
+# These ask for 4 GB, but are stopped long before they have that much.
+LARGE = {"num_rows": 1 << 24, "init": hotrows.Normal(1), "placement": "host"}
+MAKERS = {
+    "create": lambda db, **options: db.create_table("endless", dim=64, **LARGE, **options),
+    "load": lambda db, **options: db.load(
+        "endless", np.ones((1, 64)), keys=[0], **LARGE, **options
+    ),
+}
+
+
+def at_each_check(monkeypatch, owner, method, action):
+    """Run `action` before each check of a native method. Return a list of what stopped it."""
+    original, errors = getattr(owner, method), []
+
+    def watched(*args):
+        try:
+            return original(*args[:-1], lambda: (action(), args[-1]()))
+        except BaseException as error:
+            errors.append(type(error))
+            raise
+
+    monkeypatch.setattr(owner, method, watched)
+    return errors
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("error", [Timeout, KeyboardInterrupt])
+def test_making_a_table_stops_at_its_deadline_or_at_ctrl_c(
+    stored, data, device, monkeypatch, kind, error
+):
+    def stop():
+        time.sleep(0.3) if error is Timeout else signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        errors = at_each_check(patch, _native.Engine, "make_table", stop)
+        MAKERS[kind](stored, timeout=0.3 if error is Timeout else None)
+    assert errors == [error] and stored.tables() == ["large", "small"]
+    stored.create_table("endless", dim=1, timeout=20)
+    assert not differences(dump_of(copy_of(data), device), dump(stored))
+
+
+def test_reserving_room_for_a_keyed_load_stops_at_its_deadline(stored, monkeypatch):
+    errors = at_each_check(monkeypatch, _native.Table, "reserve_capacity", lambda: time.sleep(0.3))
+    rows = np.broadcast_to(np.float32(1), (1 << 18, 4096))
+    with pytest.raises(Timeout):
+        stored.load("keyed", rows, keys=np.arange(len(rows)), placement="host", timeout=0.3)
+    assert errors == [Timeout] and stored.tables() == ["large", "small"]
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_rollback_stops_at_its_deadline_and_changes_nothing(data, device, monkeypatch, in_memory):
+    upload, pieces = _native.Table.upload, []
+
+    def slow(self, *args):
+        pieces.append(upload(self, *args))
+        time.sleep(0.3)
+
+    with hotrows_server.open(None if in_memory else data, device=device) as db:
+        db.load("large", ROWS)
+        publish(db)
+        with monkeypatch.context() as patch, pytest.raises(Timeout):
+            for module in (host_copy, data_files):
+                patch.setattr(module, "CHUNK_BYTES", ROWS.nbytes // 100)
+            patch.setattr(_native.Table, "upload", slow)
+            db.rollback("r", timeout=0.3)
+        assert 0 < len(pieces) < 20 and db.table("large")[0].tolist() == [7] * 8
+        db.rollback("r")
+        assert db.table("large")[0].tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("cause", ["deadline", "caller", "drain"])
+def test_a_server_stops_making_a_table_that_is_abandoned(start, threads, kind, cause):
+    server = start("--drain-seconds", "0.1", changes=["endless_creates"])
+    db, leaving = server.connect(), server.connect()
+    db.create_table("first", dim=1)
+    work = threads.submit(MAKERS[kind], leaving, timeout=1 if cause == "deadline" else 100)
+    assert server.reaches("creating without end")
+    if cause == "caller":
+        leaving.close()
+    elif cause == "drain":
+        assert server.stop() == 0
+    assert work.exception(30) is not None
+    until(lambda: "no longer creating" in server.log())
+    if cause != "drain":
+        db.create_table("next", dim=1, timeout=20)
+        assert db.tables() == ["first", "next"]
+
+
+@pytest.mark.parametrize("kind", [*COPIERS, "model"])
 def test_a_server_exits_after_its_drain_whatever_is_running(start, disk, device, threads, kind):
-    endless = "endless_creates" if kind == "create" else "endless_copies"
+    endless = "endless_models" if kind == "model" else "endless_copies"
     server = start("--drain-seconds", "0.1", changes=[endless])
     db = server.connect()
     db.load("large", ROWS).put([0], ROWS[:1] * 2)
-    threads.submit(COPIERS.get(kind, lambda db: db.create_table("endless", dim=1)), db)
+    threads.submit(COPIERS.get(kind, lambda db: db.load_model("m", times(2))), db)
     assert server.reaches("without end")
     assert server.stop() == 0 and "saved version 2" in server.log()
     with hotrows_server.open(disk.after_cut(), device=device) as restarted:

@@ -34,10 +34,10 @@ class AdminMethod(NamedTuple):
 ADMIN_METHODS = {
     method.rpc.name: method
     for method in (
-        AdminMethod(rpcs.CREATE_TABLE, Store.create_table, "tables"),
+        AdminMethod(rpcs.CREATE_TABLE, Store.create_table, "tables", cancellable=True),
         AdminMethod(rpcs.DROP_TABLE, Store.drop_table, "tables"),
         AdminMethod(rpcs.DROP_MODEL, Store.drop_model, "tables"),
-        AdminMethod(rpcs.ROLLBACK, Store.rollback, "tables"),
+        AdminMethod(rpcs.ROLLBACK, Store.rollback, "tables", cancellable=True),
         AdminMethod(rpcs.SNAPSHOT, Store.snapshot, "snapshot", cancellable=True),
         AdminMethod(rpcs.GET_TABLE, Store.get_table),
         AdminMethod(rpcs.GET_MODEL, Store.get_model),

@@ -161,18 +161,16 @@ class Catalog:
     def check_model_count(self, *names: str) -> None:
         _check_count("models", self.manifest.models, names, MAX_MODELS)
 
-    def restore(self, name: str, saved: SavedTable) -> TableEntry:
+    def restore(self, name: str, saved: SavedTable, cancellation: Cancellation) -> TableEntry:
         """Build a table from its saved form. Requests cannot find it until it is switched in."""
         contents, settings = saved.contents, saved.settings
         if contents is None:
-            entry = TableEntry.make(self.engine, name, settings)
+            entry = TableEntry.make(self.engine, name, settings, cancellation)
         elif isinstance(contents, HostCopy):
-            entry = contents.restore()
+            entry = contents.restore(cancellation)
         else:
             assert self.directory is not None
-            entry = read_table(
-                self.engine, self.directory, contents, name, settings, self.until_stopping
-            )
+            entry = read_table(self.engine, self.directory, contents, name, settings, cancellation)
         entry.table.stamp, entry.table.created_at = saved.stamp, saved.created_at
         return entry
 

@@ -194,10 +194,10 @@ class Draft:
             raise InvalidRequest("a table's size and steps must be from 0 to 2^63 - 1")
         engine = self._catalog.engine
         try:
-            entry = TableEntry.make(engine, name, settings)
+            entry = TableEntry.make(engine, name, settings, self.cancellation)
             entry.table.stamp = self._switch_id
             kind = TableBuilderWithState if begin.state else TableBuilder
-            self._builder = kind(engine, entry, begin.size, begin.steps)
+            self._builder = kind(engine, entry, begin.size, begin.steps, self.cancellation)
         except OutOfMemory as error:
             entry = None  # Otherwise the traceback would keep the table's memory allocated.
             raise self._explain_out_of_memory(error) from None
@@ -254,13 +254,18 @@ class Draft:
             with self._switches.deciding(self._switch_id, ticket):
                 return self._switch(ticket)
         self._switches.stage(
-            self._switch_id, self._release, self._rollback, self._tables, force=self._force
+            self._switch_id,
+            self._release,
+            self._rollback,
+            self._tables,
+            self.cancellation,
+            force=self._force,
         )
         return 0
 
     def _switch(self, ticket: bytes | None) -> int:
         if self._rollback is not None:
-            return self._releases.roll_back(self._rollback, self._force, ticket)
+            return self._releases.roll_back(self._rollback, self._force, self.cancellation, ticket)
         load = Change(self._tables, self._models, new_version=True, ticket=ticket)
         if self._release is not None:
             return self._releases.publish(self._release, load, self.cancellation)

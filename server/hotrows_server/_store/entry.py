@@ -10,6 +10,7 @@ from hotrows._common.dtypes import table_code
 from hotrows._common.settings import Init, Settings, with_seed
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
+from hotrows_server._store.cancellation import NOT_CANCELLED, Cancellation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +23,13 @@ class TableEntry:
 
     @classmethod
     def make(
-        cls, engine: _native.Engine, name: str, settings: Settings, *, to_fill: bool = False
+        cls,
+        engine: _native.Engine,
+        name: str,
+        settings: Settings,
+        cancellation: Cancellation = NOT_CANCELLED,
+        *,
+        to_fill: bool = False,
     ) -> Self:
         """Create a table that no request can find yet.
 
@@ -33,7 +40,9 @@ class TableEntry:
         # A dense table uses its initializer only at creation.
         if to_fill and settings.num_rows is not None:
             made = dataclasses.replace(settings, init=Zeros())
-        return cls(name, settings, engine.make_table(name, native_settings(made, name)))
+        # Python also runs its signal handlers during each check, so Ctrl-C stops this too.
+        table = engine.make_table(name, native_settings(made, name), cancellation.check)
+        return cls(name, settings, table)
 
     @cached_property  # This is cached because a status has the settings of every table.
     def _settings_message(self) -> pb.TableSettings:

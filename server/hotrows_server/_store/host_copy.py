@@ -50,12 +50,14 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
-def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
+def assign_slots(
+    entry: TableEntry, keys: StoredKeys, cancellation: Cancellation = NOT_CANCELLED
+) -> None:
     """Give the first slots of an empty table to these keys, in order."""
     if isinstance(keys, StringKeys):
-        entry.table.insert_strings(*keys)
+        entry.table.insert_strings(*keys, cancellation.check)
     else:
-        entry.table.insert_keys(keys)
+        entry.table.insert_keys(keys, cancellation.check)
 
 
 class HostCopy:
@@ -201,14 +203,15 @@ class HostCopy:
         self._engine.download([copy], math.inf)
         return rows
 
-    def restore(self) -> TableEntry:
+    def restore(self, cancellation: Cancellation) -> TableEntry:
         """Return a new table with these contents."""
-        entry = TableEntry.make(self._engine, self.name, self.settings, to_fill=True)
-        entry.table.reserve_capacity(self.size, Part.STATE in self.strides)
+        entry = TableEntry.make(self._engine, self.name, self.settings, cancellation, to_fill=True)
+        entry.table.reserve_capacity(self.size, Part.STATE in self.strides, cancellation.check)
         for part, stride in self.strides.items():
             for span in self.spans(part):
+                cancellation.check()
                 entry.table.upload(part, span.start * stride, flat_bytes(self.read(part, span)))
         if self.keys is not None:
-            assign_slots(entry, self.keys)
+            assign_slots(entry, self.keys, cancellation)
         entry.table.set_steps(self.steps)
         return entry

@@ -189,7 +189,10 @@ def recover(catalog: Catalog, directory: Directory, durability: Durability) -> N
     _restore_write_ids(catalog, directory)
     cached = _cached_log_pages(catalog, directory)
     try:
-        entries = {k: catalog.restore(k, saved) for k, saved in catalog.manifest.tables.items()}
+        entries = {
+            name: catalog.restore(name, saved, catalog.until_stopping)
+            for name, saved in catalog.manifest.tables.items()
+        }
         tables = {name: entry.table for name, entry in entries.items()}
         catalog.engine.switch_tables(tables, catalog.manifest.version)
         catalog.entries = entries

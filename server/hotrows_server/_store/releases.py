@@ -66,7 +66,7 @@ class ReleaseManager:
             )
 
     @contextlib.contextmanager
-    def _locked(self, cancellation: Cancellation = NOT_CANCELLED) -> Iterator[Lease | None]:
+    def _locked(self, cancellation: Cancellation) -> Iterator[Lease | None]:
         """Take the catalog's lock, and yield a lease if there is a data directory.
 
         Without a log, publishing may take a snapshot, so the snapshot lock is taken first.
@@ -168,16 +168,23 @@ class ReleaseManager:
                 table=tables[0] if tables else None,
             )
 
-    def prepare_rollback(self, name: str, force: bool) -> Restored:
+    def prepare_rollback(self, name: str, force: bool, cancellation: Cancellation) -> Restored:
         """Restore a rollback's tables early, since low memory or a damaged file can fail that."""
-        with self._locked():
+        with self._locked(cancellation):
             if self.check_rollback(name, force=force).rolled_back_at:
                 return {}
             previous = self._catalog.manifest.previous.items()
-            return {k: (saved, self._restore(k, saved)) for k, saved in previous if saved}
+            return {
+                k: (saved, self._restore(k, saved, cancellation)) for k, saved in previous if saved
+            }
 
     def roll_back(
-        self, name: str, force: bool, ticket: bytes | None = None, prepared: Restored | None = None
+        self,
+        name: str,
+        force: bool,
+        cancellation: Cancellation,
+        ticket: bytes | None = None,
+        prepared: Restored | None = None,
     ) -> int:
         """Undo a release, and return the version of the rollback. Repeating it changes no table.
 
@@ -185,7 +192,7 @@ class ReleaseManager:
         `prepare_rollback`.
         """
         catalog = self._catalog
-        with self._locked():
+        with self._locked(cancellation):
             if version := self.check_rollback(name, force=force).rolled_back_at:
                 if ticket is not None:
                     catalog.apply(Change(version=version, ticket=ticket))
@@ -193,7 +200,9 @@ class ReleaseManager:
 
             def table(name: str, saved: SavedTable) -> LoadedTable:
                 source, loaded = (prepared or {}).get(name, (None, None))
-                return loaded if loaded and source is saved else self._restore(name, saved)
+                if loaded and source is saved:
+                    return loaded
+                return self._restore(name, saved, cancellation)
 
             previous = catalog.manifest.previous.items()
             tables = {k: table(k, saved) if saved else None for k, saved in previous}
@@ -201,15 +210,16 @@ class ReleaseManager:
                 k: self._restore_model(k, saved) if saved else None
                 for k, saved in catalog.manifest.previous_models.items()
             }
+            cancellation.check()
             change = Change(tables, models, new_version=True, rollback=True, ticket=ticket)
             version = catalog.apply(change)
             self.rolled_back += 1
         _log.info("rolled '%s' back at version %d", name, version)
         return version
 
-    def _restore(self, name: str, saved: SavedTable) -> LoadedTable:
+    def _restore(self, name: str, saved: SavedTable, cancellation: Cancellation) -> LoadedTable:
         with _explaining_out_of_memory("table"):
-            entry = self._catalog.restore(name, saved)
+            entry = self._catalog.restore(name, saved, cancellation)
         return LoadedTable(entry, saved.contents if isinstance(saved.contents, DataFile) else None)
 
     def _restore_model(self, name: str, saved: SavedModel) -> LoadedModel:

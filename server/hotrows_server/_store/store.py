@@ -70,7 +70,7 @@ class Store:
         self._started = time.monotonic()
         self._drafts: list[weakref.ref[Draft]] = []
         self._budget = UploadBudget()
-        self._create_lock = threading.Lock()  # This is taken before the catalog's lock.
+        self._create_lock = threading.RLock()  # This is taken before the catalog's lock.
 
     def open(self) -> None:
         """Recover the tables and models in the data directory, if there is one."""
@@ -86,20 +86,22 @@ class Store:
         finally:
             self.runner.forget()
 
-    def create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
+    def create_table(
+        self, request: pb.CreateTableRequest, cancellation: Cancellation
+    ) -> pb.TableInfo:
         name, catalog = request.name, self.catalog
         _native.check_name(name, "table")
         settings = Settings.from_proto(request.settings)
         # A large table takes seconds to initialise, so that is done without the catalog's lock. Two
         # calls for one name must still not both allocate it.
-        with self._create_lock:
+        with cancellation.holding(self._create_lock):
             if existing := self._existing_table(request, settings):
                 return existing.info()
             settings.check_initial_rows_fit(name)
             catalog.check_table_count(name)
-            entry = TableEntry.make(self.engine, name, settings)
+            entry = TableEntry.make(self.engine, name, settings, cancellation)
             entry.table.stamp = creation_stamp(settings, request.stamp) if self.is_shard else 0
-            with catalog.lock:
+            with cancellation.holding(catalog.lock):
                 if existing := self._existing_table(request, settings):  # A load came first.
                     return existing.info()
                 catalog.apply(Change({name: LoadedTable(entry, None)}))
@@ -171,13 +173,13 @@ class Store:
     def list_releases(self, _: pb.ListReleasesRequest) -> pb.Releases:
         return pb.Releases(releases=[vars(each) for each in self.catalog.manifest.releases])
 
-    def rollback(self, request: pb.RollbackRequest) -> pb.RollbackReply:
+    def rollback(self, request: pb.RollbackRequest, cancellation: Cancellation) -> pb.RollbackReply:
         if self.is_shard:
             raise InvalidRequest(
                 "shards roll back together, by the `rollback` step of Load; give hotrows.connect "
                 "the addresses of all of them"
             )
-        version = self.releases.roll_back(request.release, request.force)
+        version = self.releases.roll_back(request.release, request.force, cancellation)
         return pb.RollbackReply(version=version)
 
     def snapshot(self, _: pb.SnapshotRequest, cancellation: Cancellation) -> pb.SnapshotReply:

@@ -19,6 +19,7 @@ from hotrows import Conflict, InvalidRequest, Overloaded, Unavailable
 from hotrows._common.shard_rules import switch_id
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._native import check_name
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.change import MAX_STAGED, Change, LoadedTable
 from hotrows_server._store.disk.manifest import DataFile, StagedSwitch
@@ -85,13 +86,16 @@ class ShardSwitches:
         release: str | None,
         rollback: str | None,
         tables: Mapping[str, LoadedTable],
+        cancellation: Cancellation,
         *,
         force: bool,
     ) -> None:
         """Record a switch in the manifest, and keep its tables ready, without switching them in."""
         catalog = self._catalog
         saved = {name: loaded.saved_at(0) for name, loaded in tables.items()}
-        restored = {} if rollback is None else self._releases.prepare_rollback(rollback, force)
+        restored: Restored = {}
+        if rollback is not None:
+            restored = self._releases.prepare_rollback(rollback, force, cancellation)
         with self._lock, catalog.lock:
             if len(catalog.manifest.staged) >= MAX_STAGED:
                 raise Overloaded(f"{MAX_STAGED} switches are staged, the limit; try again later")
@@ -135,16 +139,20 @@ class ShardSwitches:
 
     def _commit_staged(self, number: int, ticket: bytes, staged: StagedSwitch) -> None:
         catalog, releases = self._catalog, self._releases
+        # Shard 0 has made the switch, so it must be finished even if this caller leaves.
+        cancellation = catalog.until_stopping
         tables = self._tables.get(number) or {
-            name: LoadedTable(catalog.restore(name, saved), saved.contents)
+            name: LoadedTable(catalog.restore(name, saved, cancellation), saved.contents)
             for name, saved in staged.tables.items()
             if isinstance(saved.contents, DataFile)
         }
         load = Change(tables, new_version=True, ticket=ticket)
         if staged.rollback is not None:
             # This is forced, because it was checked when it was staged and shard 0 has made it.
-            releases.roll_back(staged.rollback, True, ticket, self._restored.get(number))
+            releases.roll_back(
+                staged.rollback, True, cancellation, ticket, self._restored.get(number)
+            )
         elif staged.release is not None:
-            releases.publish(staged.release, load, catalog.until_stopping)
+            releases.publish(staged.release, load, cancellation)
         else:
             catalog.apply(load)

@@ -15,6 +15,7 @@ from hotrows._common.shard_rules import owners_of
 from hotrows._common.strings import Strings
 from hotrows_server._engine.array_references import describe
 from hotrows_server._native import Engine
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import Part, StringKeys, assign_slots, flat_bytes
 
@@ -27,8 +28,11 @@ class TableBuilder:
     On a shard, `size` counts the rows of all shards.
     """
 
-    def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
+    def __init__(
+        self, engine: Engine, entry: TableEntry, size: int, steps: int, cancellation: Cancellation
+    ) -> None:
         self.entry, self._engine, self._size = entry, engine, size
+        self._cancellation = cancellation
         self._count = 0
         # For a dense table whose rows come with keys, this marks the ids that have arrived.
         self._seen: NDArray[np.bool_] | None = None
@@ -37,7 +41,7 @@ class TableBuilder:
         # seldom outgrows the capacity.
         share = size // self._shards
         self._capacity = min(size, share + 4 * math.isqrt(share) + 1)
-        entry.table.reserve_capacity(self._capacity, False)
+        entry.table.reserve_capacity(self._capacity, False, cancellation.check)
         entry.table.set_steps(steps)
 
     def _check(self, keys: Keys, rows: NDArray[Any]) -> None:
@@ -100,8 +104,10 @@ class TableBuilderWithState(TableBuilder):
     is built at the end.
     """
 
-    def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
-        super().__init__(engine, entry, size, steps)
+    def __init__(
+        self, engine: Engine, entry: TableEntry, size: int, steps: int, cancellation: Cancellation
+    ) -> None:
+        super().__init__(engine, entry, size, steps, cancellation)
         settings = entry.settings
         if not _state_width(settings) or settings.dtype == "int8":
             raise InvalidRequest(
@@ -109,7 +115,7 @@ class TableBuilderWithState(TableBuilder):
             )
         if settings.num_rows not in (None, size):
             raise InvalidRequest(f"with state, all {settings.num_rows:,} rows must come")
-        entry.table.reserve_capacity(self._capacity, True)
+        entry.table.reserve_capacity(self._capacity, True, cancellation.check)
         self._keys: list[NDArray[np.int64]] = []  # For string keys, these are the lengths.
         self._text = bytearray()
 
@@ -140,7 +146,7 @@ class TableBuilderWithState(TableBuilder):
         elif count > self._capacity:
             self._capacity = min(self._size, count + count // 8)
             table.use_slots(self._count)
-            table.reserve_capacity(self._capacity, True)
+            table.reserve_capacity(self._capacity, True, self._cancellation.check)
 
     def _add_keys(self, keys: NDArray[Any] | Strings) -> None:
         settings = self.entry.settings
@@ -166,9 +172,10 @@ class TableBuilderWithState(TableBuilder):
             return
         keys = np.concatenate(self._keys)
         if self.entry.settings.key_type == "string":
-            assign_slots(self.entry, StringKeys(np.frombuffer(self._text, np.uint8), keys.cumsum()))
+            strings = StringKeys(np.frombuffer(self._text, np.uint8), keys.cumsum())
+            assign_slots(self.entry, strings, self._cancellation)
             return
         ordered = np.sort(keys).view(self.entry.settings.key_type)
         if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
             raise InvalidRequest(f"key {repeated[0]} comes twice, each time with optimizer state")
-        assign_slots(self.entry, keys)
+        assign_slots(self.entry, keys, self._cancellation)

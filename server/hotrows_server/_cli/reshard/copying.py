@@ -28,6 +28,7 @@ from hotrows_server._cli.reshard.write_ids import NamedWriteIds
 from hotrows_server._engine.opening import open_engine
 from hotrows_server._native import check_name
 from hotrows_server._store import Store
+from hotrows_server._store.cancellation import NOT_CANCELLED
 from hotrows_server._store.disk.data_files import write_idle_table, write_ids
 from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lease
 from hotrows_server._store.disk.manifest import Manifest, SavedTable
@@ -68,7 +69,7 @@ def _read(source: Directory, tables: list[_MovedTable], ids: NamedWriteIds) -> i
             if table.live:
                 move(table, store.entry(table.name))
             elif before := store.catalog.manifest.previous[table.name]:
-                move(table, store.catalog.restore(table.name, before))
+                move(table, store.catalog.restore(table.name, before, NOT_CANCELLED))
         ids.add_shard(engine.save_write_ids(engine.version)[0])
         return int(engine.version)
 

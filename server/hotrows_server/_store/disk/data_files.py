@@ -212,15 +212,17 @@ def read_table(
 ) -> TableEntry:
     with directory.operation(f"read {file.name}"), directory.opened(file.name, os.O_RDONLY) as fd:
         reader = _TableReader(directory, file, fd, cancellation)
-        entry = TableEntry.make(engine, name, settings, to_fill=True)
-        entry.table.reserve_capacity(reader.spans[names.ROWS].shape[0], names.STATE in reader.spans)
+        entry = TableEntry.make(engine, name, settings, cancellation, to_fill=True)
+        size = reader.spans[names.ROWS].shape[0]
+        entry.table.reserve_capacity(size, names.STATE in reader.spans, cancellation.check)
 
         def read_keys() -> None:
             if names.KEYS in reader.spans:
-                assign_slots(entry, reader.read_tensor(names.KEYS).view(INT64))
+                assign_slots(entry, reader.read_tensor(names.KEYS).view(INT64), cancellation)
             elif names.KEY_ENDS in reader.spans:
                 ends = reader.read_tensor(names.KEY_ENDS).view(INT64)
-                assign_slots(entry, StringKeys(reader.read_tensor(names.KEY_BYTES), ends))
+                strings = StringKeys(reader.read_tensor(names.KEY_BYTES), ends)
+                assign_slots(entry, strings, cancellation)
 
         with overlapping(read_keys, small=(file.size or 0) <= SMALL_BYTES) as keys:
             for part, tensor in _PARTS.items():

@@ -6,6 +6,8 @@ namespace {
 // A connection transfers about this much before the I/O thread serves the others.
 constexpr size_t kBytesPerTurn = size_t{512} << 10;
 constexpr size_t kBuffersPerSend = 128;
+// Fewer bytes do not count as progress, or a byte now and then would keep a queue slot forever.
+constexpr int64_t kProgressBytes = 4096;
 
 }  // namespace
 
@@ -33,6 +35,7 @@ bool LaneConnection::receive_body() {
     const size_t count = socket.receive({body ? body + at : discarded.data(), room});
     if (!count) return false;
     body_bytes_ += count;
+    total_bytes_ += count;
     moved += count;
     last_activity = Clock::now();
   }
@@ -62,6 +65,7 @@ bool LaneConnection::send() {
     const size_t count = socket.send({buffers.data(), used});
     if (!count) return false;
     consume(count);
+    total_bytes_ += count;
     moved += count;
     last_activity = Clock::now();
   }
@@ -76,6 +80,17 @@ void LaneConnection::consume(size_t bytes) {
     bytes -= taken;
     next_buffer_ += buffer.iov_len == 0;
   }
+}
+
+Clock::duration LaneConnection::time_without_progress(Clock::time_point now) {
+  // A full socket takes no more until a third of its buffer is free, which on a slow link may be
+  // long after the client has read some. So a reply's bytes count when they are acknowledged.
+  const int64_t bytes = total_bytes_ - static_cast<int64_t>(socket.unacknowledged_bytes());
+  if (bytes - bytes_at_progress_ >= kProgressBytes) {
+    bytes_at_progress_ = bytes;
+    last_progress_ = now;
+  }
+  return now - std::max(last_progress_, state_since);
 }
 
 void LaneConnection::send_not_run() noexcept try {

@@ -41,6 +41,9 @@ class LaneConnection {
   bool send();
   // Tries to tell the client that the request which it may be sending will not run.
   void send_not_run() noexcept;
+  // Returns how long the current message has made no progress. It notices progress only when it is
+  // called, so call it at regular intervals.
+  Clock::duration time_without_progress(Clock::time_point now);
 
   // The socket is closed before the rest is destroyed if the peer leaves while the transfer is in
   // use.
@@ -63,6 +66,9 @@ class LaneConnection {
   size_t header_bytes_ = 0, body_bytes_ = 0;  // These count what has arrived of the current frame.
   std::vector<iovec> reply_;
   size_t next_buffer_ = 0;
+  // These count the bytes of all bodies and replies, up to now and up to `last_progress_`.
+  int64_t total_bytes_ = 0, bytes_at_progress_ = 0;
+  Clock::time_point last_progress_;
 };
 
 }  // namespace hotrows::lanes

@@ -15,7 +15,7 @@ constexpr auto kRunningSpin = 2ms;
 constexpr auto kTransferSpin = 100us;
 constexpr size_t kHugeMessage = size_t{16} << 20;
 constexpr auto kTimeoutCheckInterval = 250ms;
-// A client that has moved no bytes for this long is disconnected if the queue is over half full.
+// A client that makes no progress for this long is disconnected if the queue is over half full.
 constexpr auto kStallTimeout = 1500ms;
 // A client starts all parts of a request at once. If one has not begun after this long, its lane is
 // probably broken, and the client is told to send the request again.
@@ -340,11 +340,14 @@ void IoThread::check_timeouts() {
       continue;
     }
     const bool sending = lane->state == State::kSending;
-    if (now - lane->state_since > send_time_) {
+    const Clock::duration idle = lane->time_without_progress(now);
+    // A message on a slow link may take any time for as long as no other client needs the room.
+    if ((queue_half_full ? now - lane->state_since : idle) > send_time_) {
       disconnect(*lane, "slow",
                  concat(sending ? "a reply was unread" : "a request was unfinished",
-                        " after --send-seconds ", to_seconds(send_time_)));
-    } else if (queue_half_full && now - lane->last_activity > kStallTimeout) {
+                        " after --send-seconds ", to_seconds(send_time_), ", and ",
+                        queue_half_full ? "others need the room" : "it had stopped moving"));
+    } else if (queue_half_full && idle > kStallTimeout) {
       disconnect(
           *lane, "stalled",
           concat("it stopped ", sending ? "reading" : "sending", ", and others need the room"));

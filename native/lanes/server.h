@@ -11,7 +11,7 @@ struct LaneOptions {
   size_t threads;
   // This limits clients' lanes. Any further lane is closed at once, and its client uses gRPC.
   size_t max_lanes;
-  double send_seconds;  // A client has this long to send a request or to read a reply.
+  double send_seconds;  // A request or a reply may make no progress for this long.
 };
 
 // A `LaneServer` accepts connections and distributes them among its I/O threads. It must be

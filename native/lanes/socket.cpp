@@ -1,6 +1,8 @@
 #include "lanes/socket.h"
 
+#include <linux/sockios.h>
 #include <netdb.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -49,6 +51,11 @@ size_t Socket::send_encrypted(std::span<const iovec> buffers) {
     size += count;
   }
   return tls_->write({record.data(), size});
+}
+
+size_t Socket::unacknowledged_bytes() const {
+  int bytes = 0;
+  return ioctl(fd(), SIOCOUTQ, &bytes) ? 0 : bytes;
 }
 
 std::string Socket::peer() const {

@@ -23,6 +23,9 @@ class Socket {
   // Returns whether a `send` that blocked is waiting for the peer's part of the TLS handshake.
   bool send_waits_for_input() const { return tls_ && !tls_->wants_to_send(); }
 
+  // Returns how many of the bytes that `send` has taken the peer has yet to acknowledge.
+  size_t unacknowledged_bytes() const;
+
   int fd() const { return descriptor_.get(); }
   explicit operator bool() const { return bool(descriptor_); }
   // Returns the peer's address, for log messages.

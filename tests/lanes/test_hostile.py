@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import time
 
 import numpy as np
 import psutil
@@ -145,6 +146,27 @@ def test_a_partial_frame_and_an_unread_reply_time_out(device):
             server.wait_for("the lane of 127.0.0.1:.* after --send-seconds 2")
             idle.sendall(frame([0], "wide"))
             assert rows_on(idle) == wide[0].tolist()
+
+
+@pytest.mark.sleeps
+@pytest.mark.parametrize(("crowded", "piece"), [(False, 1), (True, 16_384)])
+def test_a_lane_is_closed_if_it_trickles_or_is_slow_while_others_need_the_room(crowded, piece):
+    with (
+        LocalServer("--device", "cpu", "--send-seconds", "1", "--max-queue", "8") as server,
+        contextlib.ExitStack() as stack,
+    ):
+        lanes = [
+            stack.enter_context(raw_lane(offer_of(server))) for _ in range(5 if crowded else 1)
+        ]
+        for client, lane in enumerate(lanes, 1):
+            lane.sendall(head(32 * MIB, client=client))
+        with pytest.raises(ConnectionError):
+            for _ in range(400):
+                time.sleep(0.05)
+                for lane in lanes:
+                    lane.sendall(bytes(piece))
+        server.wait_for("others need the room" if crowded else "it had stopped moving")
+        assert cut(server, "slow") and not cut(server, "stalled")
 
 
 def test_clients_that_never_read_are_bounded_and_disconnected(device):

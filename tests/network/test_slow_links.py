@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hotrows
+from examples.local_server import LocalServer
 from support import make, metric, until
 
 pytestmark = pytest.mark.sleeps
@@ -69,6 +70,26 @@ def test_a_lane_waits_while_a_relay_works_through_its_buffer(server, network, ac
     put.result()
     assert network.sent_bytes < 1.01 * rows.nbytes
     assert network.open_connections == 2 and not network.closed_connections
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"), [("lane", "put"), ("lane", "lookup"), ("grpc", "lookup")]
+)
+def test_a_message_that_makes_progress_may_take_longer_than_send_seconds(network, across, call):
+    # The message is far more than the sockets' buffers can hide from the server.
+    ids, rows = np.arange(1024), np.ones((1024, 8192), np.float32)
+    with LocalServer("--device", "cpu", "--send-seconds", "1") as server:
+        table = across(server).create_table(
+            "T", dim=8192, num_rows=1024, init=hotrows.Uniform(1, 2)
+        )
+        network.bytes_per_second = rows.nbytes / 4
+        if call == "put":
+            table.put(ids, rows)
+            assert (table[1023] == 1).all()
+        else:
+            assert table[ids].all()
+        assert network.sent_bytes + network.received_bytes < 1.1 * rows.nbytes
+        assert metric(server, "hotrows_disconnects_total") == 0
 
 
 @pytest.mark.slow

@@ -106,9 +106,9 @@ def test_an_unread_reply_keeps_its_queue_slot_until_send_seconds(device):
         assert "Traceback" not in server.log()
 
 
-def test_replies_that_wait_behind_others_on_a_stream_have_the_same_time():
+def test_a_stream_that_is_read_slowly_is_disconnected_when_its_replies_crowd_the_queue():
     with (
-        LocalServer("--device", "cpu", "--send-seconds", "2") as server,
+        LocalServer("--device", "cpu", "--send-seconds", "2", "--max-queue", "128") as server,
         grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel,
     ):
         wide_table(server)

@@ -44,7 +44,7 @@ def _limit_time_to_exit() -> None:
     """End the process soon, once everything has been saved.
 
     Python waits for every thread at exit, and one may be in a step that cannot be cancelled, such
-    as initialising a large table.
+    as optimising a large model.
     """
     timer = threading.Timer(_EXIT_SECONDS, os._exit, [0])
     timer.daemon = True
@@ -157,7 +157,7 @@ def serve(
         float,
         _seconds_option(
             "--send-seconds",
-            "How long a client may take to read a reply before it is disconnected.",
+            "How long a request or a reply may make no progress before its client is disconnected.",
             min=1,
         ),
     ] = 30.0,

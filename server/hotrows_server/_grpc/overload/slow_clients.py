@@ -30,7 +30,7 @@ _RECONCILE_SECONDS, _RECONCILE_RATIO = 5.0, 500
 # Each round ends half of a client's receiving calls, so this many rounds end all the original ones.
 _MAX_ROUNDS = 16
 _LATE_SECONDS = 1.0  # A client is examined once a reply to it has waited this long.
-_PROGRESS_BYTES = 4096  # This is more than pings alone send between two checks.
+_PROGRESS_BYTES = 4096  # Fewer bytes do not count as progress, since pings alone send some.
 _GROWTH_BYTES = 32 << 20  # The heap is measured again once the process has grown by this much.
 
 
@@ -44,6 +44,13 @@ class QueueInfo(NamedTuple):
     limit: tuple[int, int]
     load: Callable[[], tuple[int, int]]
     table_heap_bytes: Callable[[], int]
+
+
+class _Progress(NamedTuple):
+    """A `_Progress` says when a client last made progress, and how many bytes it had by then."""
+
+    time: float
+    sent: int
 
 
 class SlowClientMonitor:
@@ -63,8 +70,7 @@ class SlowClientMonitor:
         self._port = port
         self._send_seconds = send_seconds
         self._max_requests, self._max_bytes = queue.limit
-        # Each client with a late reply maps to the bytes that it had been sent at the last check.
-        self._late: dict[ClientConnection, int] = {}
+        self._late: dict[ClientConnection, _Progress] = {}  # These clients have a late reply.
         self._measured_resident = heap.resident_bytes()
         self._rounds = 0  # This counts consecutive rounds of rejections.
 
@@ -101,7 +107,10 @@ class SlowClientMonitor:
         _log.warning("disconnected %s%s: %s", clients[0].name, others, why)
 
     async def _disconnect_slow_readers(self) -> None:
-        """Disconnect clients that exceed --send-seconds, or stop reading on a crowded server."""
+        """Disconnect clients that have stopped reading, or that read slowly on a crowded server.
+
+        A reply on a slow link may take any time for as long as no other client needs the room.
+        """
         now = time.perf_counter()
         waited: dict[ClientConnection, float] = {}
         late_bytes = 0
@@ -120,17 +129,20 @@ class SlowClientMonitor:
             or 2 * len(self._connections.calls) > self._connections.max_streams
         )
         traffic = await self._traffic()
-        self._late = {each: traffic[each].sent for each in waited if each in traffic}
+        for each in waited.keys() & traffic.keys():
+            sent, last = traffic[each].sent, before.get(each)
+            stuck = last is not None and sent - last.sent < _PROGRESS_BYTES
+            self._late[each] = before[each] if stuck else _Progress(now, sent)
         # A client must be late at two consecutive checks, in case the server itself was paused.
-        still_late = [each for each in self._late if each in before]
-        overdue = [each for each in still_late if waited[each] > self._send_seconds]
-        stopped = [
-            each
-            for each in still_late
-            if crowded and each not in overdue and self._late[each] - before[each] < _PROGRESS_BYTES
+        idle = {each: now - last.time for each, last in self._late.items() if each in before}
+        limit = self._send_seconds
+        overdue = [
+            each for each in idle if waited[each] > limit and (crowded or idle[each] > limit)
         ]
+        stopped = [each for each in idle if crowded and idle[each] and each not in overdue]
+        cause = "others need the room" if crowded else "it had stopped moving"
         await self._disconnect(
-            overdue, "slow", f"a reply was unread after --send-seconds {self._send_seconds:g}"
+            overdue, "slow", f"a reply was unread after --send-seconds {limit:g}, and {cause}"
         )
         await self._disconnect(stopped, "stalled", "it stopped reading, and others need the room")
 

@@ -11,9 +11,10 @@ from hotrows._wire.error_codec import error_from_proto
 from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
 
-# A ping waits behind the data that is on its way, so gRPC's default of one minute would close a
-# connection that is only slow. The kernel notices a vanished host much sooner.
-PING_TIMEOUT = "grpc.http2.ping_timeout_ms", 300_000
+# Pings and changes of HTTP/2's settings are answered behind the data that is on its way, so gRPC's
+# default of one minute would close a connection that is only slow. The kernel notices a vanished
+# host much sooner.
+ACK_TIMEOUTS = ("grpc.http2.ping_timeout_ms", 300_000), ("grpc.http2.settings_timeout", 300_000)
 OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # The server enforces the limits.
     ("grpc.max_send_message_length", -1),
@@ -27,7 +28,7 @@ OPTIONS = [
     # Notice a host that vanished, and keep idle connections open through NATs.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
-    PING_TIMEOUT,
+    *ACK_TIMEOUTS,
 ]
 Metadata = Iterable[tuple[str, Any]] | None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from hotrows._wire.grpc_calls import PING_TIMEOUT
+from hotrows._wire.grpc_calls import ACK_TIMEOUTS
 from hotrows._wire.protocol import (
     EPOCH_HEADER,
     FEATURES_HEADER,
@@ -46,7 +46,7 @@ def grpc_options(max_message_bytes: int, shares_port: bool = False) -> list[tupl
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
         # Keepalive pings free the streams of a client whose host has vanished.
         ("grpc.keepalive_time_ms", 120_000),
-        PING_TIMEOUT,
+        *ACK_TIMEOUTS,
         ("grpc.max_allowed_incoming_connections", _MAX_CONNECTIONS),
         # These limit the calls of one method that wait in gRPC for Python to accept them. A much
         # longer backlog would take too long to clear.

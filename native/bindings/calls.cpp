@@ -132,8 +132,8 @@ void submit_exchanges(SchedulerHandle&, const std::vector<ExchangeHandle*>& hand
 }
 
 // A `DenseTaskHandle` is a model run or a dense op that Python has taken, and must end with
-// `finish` or `fail` on the same thread. Until then, the thread's dense work stops if the task is
-// withdrawn or its deadline passes.
+// `finish`, `fail` or `requeue_as_long` on the same thread. Until then, the thread's dense work
+// stops if the task is withdrawn or its deadline passes.
 class DenseTaskHandle {
  public:
   // Each output is (dtype, shape, size in bytes).
@@ -197,12 +197,8 @@ class DenseTaskHandle {
     }
     return values;
   }
-  void finish() {
-    Task& task = get();
-    task_ = nullptr;
-    dense::current_cancellation() = {};
-    owner_->scheduler.dense().finish(task);
-  }
+  void finish() { owner_->scheduler.dense().finish(release()); }
+  void requeue_as_long() { owner_->scheduler.dense().requeue_as_long(release()); }
   void fail(std::string name, std::string encoded) {
     get().failure = {std::move(name), std::move(encoded)};
     finish();
@@ -213,13 +209,20 @@ class DenseTaskHandle {
     if (!task_) throw std::logic_error("the task has ended");
     return *task_;
   }
+  Task& release() {
+    Task& task = get();
+    task_ = nullptr;
+    dense::current_cancellation() = {};
+    return task;
+  }
 
   const std::shared_ptr<SchedulerHandle> owner_;
   Task* task_;
 };
 
-std::unique_ptr<DenseTaskHandle> take_dense_task(std::shared_ptr<SchedulerHandle> owner) {
-  Task* task = unlocked([&] { return owner->scheduler.dense().take(); });
+std::unique_ptr<DenseTaskHandle> take_dense_task(std::shared_ptr<SchedulerHandle> owner,
+                                                 bool is_long) {
+  Task* task = unlocked([&] { return owner->scheduler.dense().take(is_long); });
   return task ? std::make_unique<DenseTaskHandle>(std::move(owner), *task) : nullptr;
 }
 
@@ -229,7 +232,7 @@ void bind_calls(py::module_& module) {
   py::class_<SchedulerHandle, std::shared_ptr<SchedulerHandle>>(module, "Scheduler")
       .def(py::init<std::shared_ptr<Engine>, double>(), "engine"_a, "slow_seconds"_a = INFINITY)
       .def("submit", submit_exchanges)
-      .def("take_dense_task", take_dense_task)
+      .def("take_dense_task", take_dense_task, "is_long"_a = false)
       .def("close_dense_queue", [](SchedulerHandle& self) { self.scheduler.dense().close(); })
       .def("take_slow_requests",
            [](SchedulerHandle& self) { return self.scheduler.slow_requests().take(); })
@@ -259,6 +262,7 @@ void bind_calls(py::module_& module) {
       .def("reserve_reply", &DenseTaskHandle::reserve_reply)
       .def("lay_out_reply", &DenseTaskHandle::lay_out_reply)
       .def("finish", &DenseTaskHandle::finish)
+      .def("requeue_as_long", &DenseTaskHandle::requeue_as_long)
       .def("fail", &DenseTaskHandle::fail);
   module.attr("OP_LABELS") = kRequestLabels;
 }

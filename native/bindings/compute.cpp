@@ -113,6 +113,7 @@ void bind_compute(py::module_& module, EngineClass& engine) {
   py::class_<InputReads>(module, "Reads")
       .def("results", results_of)
       .def("signature", signature_of)
+      .def("values", &InputReads::values)
       .def("table_name", &InputReads::table_name)
       .def("stale", &InputReads::stale)
       .def(

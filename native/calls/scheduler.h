@@ -10,8 +10,8 @@
 namespace hotrows {
 
 // A `Scheduler` adds to an engine the queues for searches and for dense work, which gRPC and lanes
-// share. It runs searches on its own threads. Dense ops and models are written in Python, so one of
-// the server's Python threads takes those tasks.
+// share. It runs searches on its own threads. Dense ops and models are written in Python, so two of
+// the server's Python threads take those tasks.
 //
 // All exchanges and traces must be destroyed before their Scheduler.
 class Scheduler {

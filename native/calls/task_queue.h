@@ -2,6 +2,7 @@
 // ops. Reads and writes are queued by the Executor instead.
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <unordered_map>
@@ -26,7 +27,8 @@ struct Task {
   std::optional<Failure> failure = {};
 
   JobTimes times = {};
-  int event_fd = -1;  // The queue signals this eventfd when the task is done.
+  int event_fd = -1;     // The queue signals this eventfd when the task is done.
+  bool is_long = false;  // See `TaskQueue::requeue_as_long`.
   std::atomic<bool> withdrawn{false}, done{false};
 
   // Sets the reply to the message that `write` produces.
@@ -39,7 +41,8 @@ struct Task {
 };
 
 // A `TaskQueue` hands tasks to the threads that call `take`. Each client has only one task that is
-// running or ready to run, so clients alternate however many tasks they submit.
+// running or ready to run, so clients alternate however many tasks they submit. Tasks that turn out
+// to be long take such turns separately, on other threads, so that short tasks can pass them.
 class TaskQueue {
  public:
   // The first four methods do for a task what the Executor's methods do for a job.
@@ -49,9 +52,11 @@ class TaskQueue {
   void wait(Task& task);
 
   // Waits for a task, which the caller must run and then `finish`. Returns null once the queue is
-  // closed and empty.
-  Task* take();
+  // closed and has no such task left.
+  Task* take(bool is_long = false);
   void finish(Task& task);
+  // Gives back a task that was taken, instead of finishing it. `take(true)` will return it.
+  void requeue_as_long(Task& task);
   // Marks all tasks as withdrawn, so that their threads finish them early.
   void close();
 
@@ -59,14 +64,25 @@ class TaskQueue {
   size_t size() const;
 
  private:
+  // A `Backlog` holds either the long tasks or all the others.
+  struct Backlog {
+    // The first task of each client is either running or in `ready`.
+    std::unordered_map<uint64_t, std::deque<Task*>> by_client;
+    std::deque<Task*> ready;
+    std::atomic<bool> any_ready{false};  // A spinning thread reads this without the mutex.
+    std::condition_variable task_ready;
+  };
+
+  // The caller of these four must hold `mutex_`.
+  bool add(Task& task);
   void remove(Task& task);
+  void complete(Task& task);
+  void cancel(Task& task);
 
   mutable std::mutex mutex_;
-  std::condition_variable task_ready_, task_done_;
-  // The first task of each client is either running or in `ready_`.
-  std::unordered_map<uint64_t, std::deque<Task*>> by_client_;
-  std::deque<Task*> ready_;
-  std::atomic<bool> any_ready_{false};  // A spinning thread reads this without the mutex.
+  std::condition_variable task_done_;
+  std::array<Backlog, 2> backlogs_;  // The index is `Task::is_long`.
+  // The next three fields do not apply to long tasks, for which no thread spins.
   Clock::time_point last_finished_;
   bool lingers_ = false, spinning_ = false, closed_ = false;
 };

@@ -7,6 +7,11 @@
 #include "request/validate_op.h"
 
 namespace hotrows {
+namespace {
+
+size_t values_read(const Op& op) { return size_t{op.selection.count} * op.table->shape().dim; }
+
+}  // namespace
 
 InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double timeout,
                        bool may_defer)
@@ -26,7 +31,10 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
     job_ = engine_->validate(std::move(request_), timeout);
     for (const OpGroup& group : job_->groups)
       results_.push_back({group.first().shape, group.first().dtype});
-    for (const Op& op : job_->ops) tables_.push_back(op.table);
+    for (const Op& op : job_->ops) {
+      tables_.push_back(op.table);
+      values_ += values_read(op);
+    }
   }
   for (size_t i = 0; i < single.size(); ++i) {
     std::vector<int64_t>& shape = results_[i].shape;
@@ -44,6 +52,7 @@ bool InputReads::validate_shapes_only() try {
     if (copy.tables().empty()) reject_no_tables();
     const Op op = validate_shapes(copy, tables_[first]);
     results_.push_back({op.shape, op.dtype});
+    values_ += values_read(op);
     first += op.column.count;
   }
   return true;
@@ -75,6 +84,7 @@ uint64_t InputReads::run(const std::vector<uintptr_t>& addresses, const Checkpoi
 void InputReads::close() {
   job_.reset();
   results_.clear();
+  values_ = 0;
   tables_.clear();
 }
 

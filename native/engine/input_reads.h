@@ -21,6 +21,9 @@ class InputReads {
   InputReads(std::shared_ptr<Engine> engine, Request request, double timeout, bool may_defer);
 
   const std::vector<Result>& results() const { return results_; }
+  // Returns how many values the ops read from their tables. For a pool, that may be far more than
+  // the size of its result.
+  size_t values() const { return values_; }
   // Returns the table that a row of an op's result comes from, for error messages. The names remain
   // after `run`, which lets go of the tables themselves.
   const std::string& table_name(size_t op, size_t row) const {
@@ -43,6 +46,7 @@ class InputReads {
   Clock::time_point deadline_;
   std::unique_ptr<Job> job_;  // This is null while validation is deferred.
   std::vector<Result> results_;
+  size_t values_ = 0;
   std::vector<std::shared_ptr<Table>> tables_;  // The tables of each op in turn.
   std::vector<std::vector<std::string>> table_names_;
 };

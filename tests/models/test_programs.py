@@ -10,7 +10,7 @@ from run_support import DOUBLER, RANDOM, parsed, runner_of
 import hotrows
 import hotrows_server
 from hotrows import Lookup, Pool
-from hotrows_server._models.run import program, runner
+from hotrows_server._models.run import program
 from hotrows_server.dense import nn
 from support import T, make, need_gpu, same_bits
 
@@ -25,7 +25,7 @@ def test_a_replay_sees_new_values_and_leaves_earlier_results_alone(local):
 
 
 def test_the_cache_is_bounded_and_keeps_the_latest(local, device, monkeypatch):
-    monkeypatch.setattr(runner, "_MAX_PROGRAMS", 3)
+    monkeypatch.setattr("hotrows_server._models.run.cache._MAX_PROGRAMS", 3)
     model, cache = local.load_model("m", DOUBLER), runner_of(local)
     for batch in (1, 2, 3, 1, 4, 1, 2):
         x = RANDOM.standard_normal((batch, 3), np.float32)
@@ -56,7 +56,7 @@ def test_buffers_are_reused_and_freed_with_the_model(local):
 
 def test_a_run_waits_for_another_only_until_its_deadline(local):
     model, given = local.load_model("m", DOUBLER), {"x": np.float32(T)}
-    with runner_of(local)._lock, pytest.raises(hotrows.Timeout):
+    with runner_of(local)._short.lock, pytest.raises(hotrows.Timeout):
         model.run(given, timeout=0.01)
     assert same_bits(model.run(given)["y"], 2 * given["x"])
 

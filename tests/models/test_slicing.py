@@ -13,8 +13,9 @@ from run_support import RANDOM, parsed, runner_of
 from hotrows import Lookup
 from hotrows_server import dense
 from hotrows_server._models import compute, slicing
-from hotrows_server.dense._array import Array, upload
-from hotrows_server.dense._backends import backend_of, open_backend
+from hotrows_server.dense import _onnx
+from hotrows_server.dense._array import Array, empty, upload
+from hotrows_server.dense._backends import Backend, backend_of, open_backend
 from hotrows_server.dense._dry_run import DryRunDevice, DryRunLimits
 from hotrows_server.dense._networks import convolution, normalisation, pooling
 from support import make, need_gpu
@@ -97,6 +98,51 @@ def test_the_partial_sums_of_a_deep_16_bit_matmul_stay_in_float32(local):
     row = np.ones(2**19 + 1, np.float16)
     signs = np.where(np.arange(len(row)) <= 2**18, row, -row)
     assert local.compute("MatMul", row, signs) == 1
+
+
+class PlannedDevice(DryRunDevice):
+    """A `PlannedDevice` lists the (rows, depth, columns) of the matmuls in each slice."""
+
+    def __init__(self):
+        super().__init__(DryRunLimits(2**60, 2**60, 2**60))
+        self.slices = [[]]
+
+    def matmul(self, out, a, b, *_):
+        self.slices[-1].append((*a[3][1:], b[3][2]))
+
+    def synchronize(self):
+        self.slices.append([])
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "depth", "piece"),
+    [
+        (np.float32, 0, 2**14, (512, 2**14)),
+        (np.float32, 1, 2**14, (2048, 2**14)),
+        (np.float16, 0, 2**16, (2048, 2**16)),
+        (np.float16, 0, 2**14 - 1, (512, 2**14 - 1)),  # Tensor cores need aligned lines.
+        (np.float32, 0, 2**16, (4096, 2048)),  # Whole sums would leave 32 tiles in a slice.
+    ],
+)
+def test_a_slice_of_a_gemm_is_sized_by_the_speed_of_its_dtype(
+    transposed, dtype, tf32, depth, piece
+):
+    cut = slicing.sliced(Backend("dry", device := PlannedDevice()))
+    a = empty(cut, (4096, depth), np.dtype(dtype))
+    b = a if transposed else empty(cut, (depth, 4096), a.dtype)
+    _onnx.find("Gemm").run([a, b], {"transB": transposed, "tf32": tf32})
+    count = 4096 * depth // (piece[0] * piece[1])
+    assert [each for each in device.slices if each] == [[(*piece, 4096)]] * count
+
+
+def test_a_product_with_few_tiles_in_a_slice_is_cut_along_its_depth(backend, monkeypatch):
+    monkeypatch.setattr(slicing, "_FULL_GPU_DEPTH", 32)
+    monkeypatch.setattr(slicing, "_SLICE_WORK", 256 * 128 * 32)
+    a, b = integers(200, 100), integers(7, 100)
+    result, counts = run_sliced(backend, lambda a, b: a @ b.T, a, b)
+    np.testing.assert_array_equal(result, a @ b.T)
+    assert counts["matmul"] == 4
 
 
 def test_a_reduction_is_cut_along_a_kept_axis(backend, monkeypatch):
@@ -190,5 +236,5 @@ def test_a_model_in_slices_replays_with_new_values(local, device, monkeypatch, d
         x, w, ids = integers(1000, 8), integers(8, 8), RANDOM.integers(9, size=1000)
         y = model.run({"x": x, "w": w, "rows": Lookup("T", ids)})["y"]
         np.testing.assert_array_equal(y, np.sign(-x @ w).T @ rows[ids])
-    (compiled,) = runner_of(local)._programs.values()
+    (compiled,) = runner_of(local)._short.programs.values()
     assert len(compiled._late) > 4 and compiled.captured == (device == "cuda")

@@ -204,8 +204,8 @@ class HotrowsServicer:
         divides an integer by zero, casts a float to an integer type that cannot hold it, or overflows
         float16.
 
-        Dense ops run one at a time, and the server serves its clients in turn. An op stops at the
-        call's deadline, or when the call is cancelled.
+        One short op and one long op run at a time, and the server serves its clients in turn. An op
+        stops at the call's deadline, or when the call is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -9,6 +9,7 @@ from hotrows import InvalidRequest, Timeout
 from hotrows._common.arrays import to_host
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models.read_buffers import ReadBuffers, addresses
+from hotrows_server._models.short_work import CPU_SHORT_LIMITS, GPU_SHORT_LIMITS, ShortDryRun
 from hotrows_server._models.slicing import MAX_UNSLICED_VALUES, rebound, sliced
 from hotrows_server._native import Engine, Reads
 from hotrows_server.dense import _onnx
@@ -19,7 +20,7 @@ from hotrows_server.dense._dry_run import DryRunDevice, DryRunLimits
 from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._onnx.overflow import run_checked
 
-# Dense requests run one at a time, so these limits also bound how long one keeps the next waiting.
+# Long requests run one at a time, so these limits also bound how long one keeps the next waiting.
 # Each pair is the number of values read and written, and the number of multiply-adds.
 _GPU_LIMITS, _CPU_LIMITS = (2**33, 2**40), (2**31, 2**37)
 _MAX_KERNELS = 2**18  # Compiling a model takes time for each kernel, however small.
@@ -59,6 +60,7 @@ class ComputeRunner:
         self.limits = DryRunLimits(
             memory_limit, *(_CPU_LIMITS if self.gpu is None else _GPU_LIMITS), _MAX_KERNELS
         )
+        self.short_limits = CPU_SHORT_LIMITS if self.gpu is None else GPU_SHORT_LIMITS
         self._backend: Backend | None = None
         self._open_lock = threading.Lock()
 
@@ -82,17 +84,30 @@ class ComputeRunner:
         self.backend.warn_if_unused(CUBLASLT)
         self.backend.warn_if_unused(CUDNN)
 
+    def dry_run_device(self, only_short: bool) -> DryRunDevice:
+        if only_short:
+            return ShortDryRun(self.limits, self.short_limits, self.gpu)
+        return DryRunDevice(self.limits)
+
     def check(
-        self, operator: pb.Operator, inputs: Sequence[Any], reads: Reads | None, deadline: float
+        self,
+        operator: pb.Operator,
+        inputs: Sequence[Any],
+        reads: Reads | None,
+        deadline: float,
+        only_short: bool = False,
     ) -> ValidatedOp:
-        """Validate an op with a dry run, which finds bad shapes and excess cost without memory."""
+        """Validate an op with a dry run, which finds bad shapes and excess cost without memory.
+
+        With `only_short`, this raises LongRequest for a valid op that is not short.
+        """
         op, attributes = _onnx.find(operator.name), _attributes(operator)
         op.check(inputs, attributes)
         inputs = [
             to_host(each) if at in op.on_host and hasattr(each, "shape") else each
             for at, each in enumerate(inputs)
         ]
-        dry = Backend("dry", device := DryRunDevice(self.limits))
+        dry = Backend("dry", device := self.dry_run_device(only_short))
         rows = ReadBuffers(dry, [] if reads is None else reads.results())
         placeholders = []
         for at, each in enumerate(inputs):
@@ -103,6 +118,9 @@ class ComputeRunner:
                     each = empty(dry, each.shape, each.dtype)
             placeholders.append(each)
         size = self.check_reply(op.name, op.run(placeholders, attributes))
+        if isinstance(device, ShortDryRun):
+            device.check_short()
+            self.short_limits.check_reads(reads)
         return ValidatedOp(op, attributes, inputs, reads, deadline, size, device.values)
 
     def run(self, work: ValidatedOp) -> tuple[int, tuple[Array, ...]]:

@@ -2,10 +2,10 @@
 
 A kernel cannot be stopped, and a GPU that drives a display is reset if one runs for long. A large
 kernel is therefore cut into pieces. The host also waits for each slice of kernels before it queues
-the next, so a request that is cancelled leaves at most one slice to run.
+the next, so other requests run in between, and a cancelled one leaves at most one slice to run.
 
-Work is estimated in multiply-adds. The cuts depend only on shapes, and not on the device or on its
-load, so a request always gives the same bits.
+Work is estimated in float32 multiply-adds. The cuts depend only on shapes and dtypes, and not on
+the device or on its load, so a request always gives the same bits.
 """
 
 import copy
@@ -22,16 +22,21 @@ from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._networks.windows import Window
 from hotrows_server.dense._operands import as_dtype
 
-# An RTX 3060 does this much in 22 ms at its peak rate in float32.
-_SLICE_WORK = 1 << 37
+# At their peak rates, an H200 does this much in 1 ms, and an RTX 3060 in 5 ms.
+_SLICE_WORK = 1 << 35
+# On an H200, tensor cores are about this many times as fast as float32 arithmetic. They need each
+# line of a matrix to be a multiple of 16 bytes for their full speed.
+_16_BIT_SPEEDUP, _TF32_SPEEDUP, _TENSOR_CORE_ALIGNMENT = 16, 4, 16
 _VALUE_WORK = 64  # Reading or writing a value takes as long as this many multiply-adds.
-_LAUNCH_WORK = 1 << 25  # This keeps a slice to 4,096 kernels, however small they are.
+_LAUNCH_WORK = 1 << 25  # This keeps a slice to 1,024 kernels, however small they are.
 # A GPU multiplies matrices in tiles, and a tile takes the same time however little of it is used.
 _TILE_SIDE, _TILE_DEPTH = 128, 32
 _PARALLEL_TILES = 32  # Fewer tiles than this take as long, because they leave the GPU partly idle.
 # One block of threads may loop over all the terms of a sum. These bound the terms of a matmul or a
 # convolution, and the values of one channel in a batch normalisation.
 _MAX_DEPTH, _MAX_CHANNEL_VALUES = 1 << 17, 1 << 24
+# A float32 slice of this depth has 128 tiles, about one for each multiprocessor of an H200.
+_FULL_GPU_DEPTH = 1 << 14
 _SCRATCH_VALUES = 1 << 24  # This bounds the float32 copies that a deeper matmul makes at one time.
 _CUDNN_ALIGNMENT = 16
 _ACTIVATIONS = (MapOp.copy, MapOp.relu, MapOp.gelu_tanh)
@@ -56,6 +61,27 @@ def _size(view: View) -> int:
 
 def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
+
+
+def _speedup(code: int, tf32: bool, *extents: int) -> int:
+    """Return how many multiply-adds of a product with these extents count as one in float32."""
+    itemsize = DENSE[code].itemsize
+    if math.gcd(*extents) * itemsize % _TENSOR_CORE_ALIGNMENT:
+        return 1
+    return _16_BIT_SPEEDUP if itemsize == 2 else _TF32_SPEEDUP if tf32 else 1
+
+
+def _result_work(b: View, tf32: bool) -> int:
+    """Return the work for one value of a matmul's result, including the unused part of a tile."""
+    _, depth, columns = b[3]
+    return _round_up(depth // _speedup(b[2], tf32, depth, columns) or 1, _TILE_DEPTH)
+
+
+def matmul_work(out: View, b: View, tf32: bool) -> int:
+    """Return the work of a matmul on a GPU, given its result and its right operand."""
+    batch, rows, columns = out[3]
+    results = batch * _round_up(rows, _TILE_SIDE) * _round_up(columns, _TILE_SIDE)
+    return results * _result_work(b, tf32)
 
 
 def _pieces(extent: int, work_each: int, unit: int = 1) -> list[range]:
@@ -133,10 +159,13 @@ class _SlicedKernels:
     ) -> None:
         batch, rows, depth = a[3]
         if depth > _MAX_DEPTH:
-            return self._deep_matmul(out, a, b, bias, activation, tf32)
-        padded_depth = _round_up(depth, _TILE_DEPTH)
-        row_work = _round_up(b[3][2], _TILE_SIDE) * padded_depth
-        least_work = _PARALLEL_TILES * _TILE_SIDE**2 * padded_depth
+            return self._deep_matmul(out, a, b, bias, activation, tf32, _MAX_DEPTH)
+        result_work = _result_work(b, tf32)
+        few_tiles = result_work > 2 * _FULL_GPU_DEPTH and matmul_work(out, b, tf32) > _SLICE_WORK
+        if few_tiles and DENSE[out[2]] == FLOAT32:  # Slices of rows would leave the GPU half idle.
+            return self._deep_matmul(out, a, b, bias, activation, tf32, _FULL_GPU_DEPTH)
+        row_work = _round_up(b[3][2], _TILE_SIDE) * result_work
+        least_work = _PARALLEL_TILES * _TILE_SIDE**2 * result_work
         for matrices in _pieces(batch, _round_up(rows, _TILE_SIDE) * row_work):
             to, left, right = (_part(each, 0, matrices) for each in (out, a, b))
             for piece in _pieces(rows, row_work, _TILE_SIDE):
@@ -147,13 +176,20 @@ class _SlicedKernels:
                 )
 
     def _deep_matmul(
-        self, out: View, a: View, b: View, bias: View | None, activation: int, tf32: bool
+        self,
+        out: View,
+        a: View,
+        b: View,
+        bias: View | None,
+        activation: int,
+        tf32: bool,
+        max_depth: int,
     ) -> None:
         """Cut a matmul along its depth, and add the partial products in order, in float32."""
         backend = self.backend()
         left, right = Array(backend, a), Array(backend, b)
         batch, rows, columns = out[3]
-        step = min(max(_SCRATCH_VALUES // (batch * (rows + columns)), 1), _MAX_DEPTH)
+        step = min(max(_SCRATCH_VALUES // (batch * (rows + columns)), 1), max_depth)
         total = left._empty(out[3], FLOAT32)
         total[...] = 0 if bias is None else as_dtype(Array(backend, bias), FLOAT32)
         for start in range(0, left.shape[2], step):
@@ -168,11 +204,12 @@ class _SlicedKernels:
         self, out: View, x: View, w: View, window: Window, groups: int, tf32: bool
     ) -> bool:
         filters, depth = w[3][0], math.prod(w[3][1:])
+        speedup = _speedup(w[2], tf32, w[3][1], filters // groups)
         return depth <= _MAX_DEPTH and self._by_images(
             lambda to, images: self._kernels.convolve(to, images, w, window, groups, tf32),
             out,
             x,
-            math.prod(out[3][2:]) * depth * (filters + groups * _VALUE_WORK),
+            math.prod(out[3][2:]) * depth * (filters + groups * _VALUE_WORK) // speedup,
         )
 
     def pool(self, kind: int, out: View, x: View, window: Window) -> bool:

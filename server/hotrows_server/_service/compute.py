@@ -16,6 +16,7 @@ from hotrows._common.planning.plan import Plan
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._engine import gpu_arrays
 from hotrows_server._engine.array_references import describe
+from hotrows_server._models.short_work import LongRequest
 from hotrows_server._native import Reads, cancel_after
 from hotrows_server._service.retry import retry_if_stale, seconds_until
 from hotrows_server._store import Store
@@ -63,8 +64,12 @@ def run_model(
     """Run a model on arrays in this process. The outputs are on the GPU if any input is."""
 
     def run(given: list[Any], on_gpu: bool, reads: Reads | None) -> Any:
-        named = dict(zip(inputs, given, strict=True))
-        return store.runner.run(name, named, reads, deadline, to_gpu=on_gpu), on_gpu
+        request = name, dict(zip(inputs, given, strict=True)), reads, deadline
+        try:
+            return store.runner.run(*request, only_short=True, to_gpu=on_gpu), on_gpu
+        except LongRequest:
+            pass  # The long run comes after this block, so that its errors are not chained.
+        return store.runner.run(*request, only_short=False, to_gpu=on_gpu), on_gpu
 
     (outputs, version), on_gpu = _until(
         deadline, run, _validate_arrays, store, inputs.values(), deadline, True

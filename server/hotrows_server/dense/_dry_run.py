@@ -48,7 +48,7 @@ class DryRunDevice:
 
     def __init__(self, limits: DryRunLimits) -> None:
         self._limits = limits
-        self.allocated = self.values = self._multiply_adds = self._kernels = 0
+        self.allocated = self.peak_bytes = self.values = self._multiply_adds = self._kernels = 0
 
     def _charge(self, values: int, multiply_adds: int = 0) -> None:
         check_cancelled()
@@ -71,12 +71,14 @@ class DryRunDevice:
                 )
 
     def allocate(self, size: int) -> _Buffer:
-        if self.allocated + size > self._limits.peak_bytes:
+        if (needed := self.allocated + size) > self._limits.peak_bytes:
             self.out_of_memory = True
             raise self.limit_error(
-                f"its arrays would take {(self.allocated + size) / 2**20:,.0f} MiB or more, "
+                f"its arrays would take {needed / 2**20:,.0f} MiB or more, "
                 f"over the limit of {self._limits.peak_bytes >> 20:,} MiB; split the batch"
             )
+        if needed > self.peak_bytes:
+            self.peak_bytes = needed
         return _Buffer(self, size)
 
     def upload(self, to: View, address: int) -> None:

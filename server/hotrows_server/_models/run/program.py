@@ -19,12 +19,12 @@ from hotrows_server._models.model import Model
 from hotrows_server._models.read_buffers import ReadBuffers, ReadShapes, addresses
 from hotrows_server._models.run.binding import Binding, bind, check_fits, check_rows_fit, describe
 from hotrows_server._models.run.recording import KernelCall, KernelRecorder, resolve
+from hotrows_server._models.short_work import ShortDryRun
 from hotrows_server._models.slicing import sliced
 from hotrows_server._native import Buffer, Reads, check_cancelled
 from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import MapOp, View, as_numpy
-from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._elementwise import run
 from hotrows_server.dense._errors import with_prefix
 
@@ -76,17 +76,24 @@ def _trace(
 
 
 def _choose_bindings(
-    model: Model, given: Mapping[str, Any], shapes: ReadShapes, compute: ComputeRunner
+    model: Model,
+    given: Mapping[str, Any],
+    shapes: ReadShapes,
+    compute: ComputeRunner,
+    only_short: bool,
 ) -> Sequence[Binding]:
     """Return the first candidate bindings that pass a dry run, or raise the first error."""
     errors = []
     for bindings in bind(model.inputs, given, shapes):
+        device = compute.dry_run_device(only_short)
         try:
-            dry = _trace(model, Backend("dry", DryRunDevice(compute.limits)), bindings, shapes)
+            dry = _trace(model, Backend("dry", device), bindings, shapes)
         except InvalidRequest as error:
             errors.append(with_prefix(f"with {describe(bindings)}: ", error))
             continue
         compute.check_reply(f"with {describe(bindings)}", dry.outputs)
+        if isinstance(device, ShortDryRun):
+            device.check_short()
         return bindings
     raise errors[0]
 
@@ -143,8 +150,8 @@ def _stages(
 class Program:
     """A `Program` is a model's kernels, at fixed addresses, for one set of input shapes.
 
-    Only one program may run at a time, because all programs share the same arenas. With `to_gpu`,
-    the outputs stay on the GPU.
+    Programs that share the same arenas must not run at the same time. With `to_gpu`, the outputs
+    stay on the GPU. With `only_short`, the constructor raises LongRequest if a run is not short.
     """
 
     def __init__(
@@ -155,8 +162,9 @@ class Program:
         to_gpu: bool,
         compute: ComputeRunner,
         get_arenas: ArenaAllocator,
+        only_short: bool,
     ) -> None:
-        bindings = _choose_bindings(model, given, shapes, compute)
+        bindings = _choose_bindings(model, given, shapes, compute, only_short)
         self._backend = backend = compute.backend
         self._engine, self._to_gpu = compute.engine, to_gpu
         recorder = KernelRecorder(backend)

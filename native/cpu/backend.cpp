@@ -185,8 +185,8 @@ class CpuBackend final : public Backend {
   }
 
   Memory allocate_block(size_t bytes, Placement) override { return allocate_pages(bytes); }
-  std::unique_ptr<VirtualRegion> reserve_region(Placement) override {
-    return PageRegion::reserve();
+  std::unique_ptr<VirtualRegion> reserve_region(Placement, std::optional<size_t> bytes) override {
+    return PageRegion::reserve(bytes);
   }
   Memory allocate_staging(size_t bytes) override {
     return Memory(static_cast<std::byte*>(std::aligned_alloc(128, bytes)), std::free);

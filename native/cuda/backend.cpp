@@ -123,11 +123,17 @@ class CudaBackend final : public Backend {
   Memory allocate_block(size_t bytes, Placement placement) override {
     if (placement == Placement::kHost)
       return host_has_room(bytes) ? allocate_staging(bytes) : nullptr;
+    if (!device_.has_room(bytes)) return nullptr;
+    // cudaFree blocks all other calls until the GPU is idle, but unmapping memory blocks none.
+    constexpr size_t kMappedFrom = size_t{2} << 20;
+    if (auto region = bytes >= kMappedFrom ? reserve_region(placement, bytes) : nullptr) {
+      auto mapped = std::make_shared<GrowingMemory>(std::move(region));
+      if (!mapped->grow(bytes, [] {})) return nullptr;
+      return Memory(mapped->data(), [mapped](std::byte*) mutable { mapped.reset(); });
+    }
     const Scope scope(device_);
     void* block = nullptr;
-    if (!device_.has_room(bytes) ||
-        !cuda::had_room(cudaMalloc(&block, bytes), "allocating a table"))
-      return nullptr;
+    if (!cuda::had_room(cudaMalloc(&block, bytes), "allocating a table")) return nullptr;
     return own(block, cudaFree);
   }
 
@@ -135,7 +141,7 @@ class CudaBackend final : public Backend {
     // cudaHostAlloc blocks all other calls for about 0.3 ms a megabyte. Pinning pages that are
     // ready is over ten times faster, and is done in chunks.
     constexpr size_t kChunkedFrom = size_t{1} << 20;
-    if (auto region = bytes >= kChunkedFrom ? cuda::reserve_pinned(device_, bytes) : nullptr) {
+    if (auto region = bytes >= kChunkedFrom ? reserve_region(Placement::kHost, bytes) : nullptr) {
       if (Memory block = map_in_parallel(std::move(region), bytes)) return block;
     }
     const Scope scope(device_);
@@ -145,9 +151,9 @@ class CudaBackend final : public Backend {
     return own(block, cudaFreeHost);
   }
 
-  std::unique_ptr<VirtualRegion> reserve_region(Placement placement) override {
-    return placement == Placement::kHost ? cuda::reserve_pinned(device_, host_memory().total)
-                                         : cuda::reserve_on_device(device_);
+  std::unique_ptr<VirtualRegion> reserve_region(Placement placement,
+                                                std::optional<size_t> bytes) override {
+    return cuda::reserve(device_, placement, bytes);
   }
 
   void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard shard,

@@ -109,8 +109,8 @@ std::string Backend::allocation_failure_cause(double bytes, Placement placement)
                 "memory that the card reports as free)";
 }
 
-std::unique_ptr<VirtualRegion> Backend::reserve(Placement placement) {
-  auto region = reserve_region(placement);
+std::unique_ptr<VirtualRegion> Backend::reserve(Placement placement, std::optional<size_t> bytes) {
+  auto region = reserve_region(placement, bytes);
   if (!region || placement == Placement::kHost) return region;
   return std::make_unique<ChargedRegion>(*this, std::move(region));
 }

@@ -98,8 +98,9 @@ class Backend {
   // Explains a failed allocation, for an error message. It returns a clause that starts with a
   // comma, or an empty string if the cause was simply a lack of free memory.
   std::string allocation_failure_cause(double bytes, Placement placement) const;
-  // Reserves addresses for memory that grows in place, or returns null if that is not possible.
-  std::unique_ptr<VirtualRegion> reserve(Placement placement);
+  // Reserves addresses for memory that is mapped in chunks, or returns null if that is not
+  // possible. Without `bytes`, the memory can grow in place to any size.
+  std::unique_ptr<VirtualRegion> reserve(Placement placement, std::optional<size_t> bytes = {});
 
   // Fills a dense table's slots from `first` to the end of `rows` with the initial rows of their
   // ids.
@@ -126,7 +127,8 @@ class Backend {
   // `memory`, `allocate` and `reserve` call these functions, and apply the memory limit on top.
   virtual DeviceMemory physical_memory() const = 0;
   virtual Memory allocate_block(size_t bytes, Placement placement) = 0;
-  virtual std::unique_ptr<VirtualRegion> reserve_region(Placement placement) = 0;
+  virtual std::unique_ptr<VirtualRegion> reserve_region(Placement placement,
+                                                        std::optional<size_t> bytes) = 0;
   // Frees the device memory that the backend caches for later batches.
   virtual void release_cached() {}
 

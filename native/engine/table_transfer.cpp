@@ -37,7 +37,7 @@ PartMemory locate(const Table& table, TablePart part, size_t at, size_t bytes) {
 }  // namespace
 
 Memory allocate_for_copies(Backend& backend, size_t bytes) {
-  if (auto region = bytes > kChunk ? backend.reserve(Placement::kHost) : nullptr) {
+  if (auto region = bytes > kChunk ? backend.reserve(Placement::kHost, bytes) : nullptr) {
     if (Memory mapped = map_in_parallel(std::move(region), bytes)) return mapped;
   }
   Memory pages = allocate_pages(std::max<size_t>(bytes, 1));

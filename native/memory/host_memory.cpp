@@ -90,26 +90,31 @@ Memory allocate_pages(size_t bytes) {
   return Memory(static_cast<std::byte*>(pages), [bytes](std::byte* p) { munmap(p, bytes); });
 }
 
-std::unique_ptr<PageRegion> PageRegion::reserve(size_t bytes) {
-  const size_t limit = (bytes + kHugePage - 1) / kHugePage * kHugePage;
-  void* mapping = mmap(nullptr, limit + kHostChunk, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+std::unique_ptr<PageRegion> PageRegion::reserve(std::optional<size_t> bytes) {
+  const size_t limit = round_up(bytes ? *bytes : host_memory().total, kHugePage);
+  // A region of a known size is accessible from the start. Changing that for each chunk would wait
+  // for other threads' page faults, and NVIDIA's driver would then wait too, with its lock held.
+  const int access = bytes ? PROT_READ | PROT_WRITE : PROT_NONE;
+  void* mapping = mmap(nullptr, limit + kHostChunk, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
   madvise(mapping, limit + kHostChunk, MADV_DONTFORK);
-  return std::unique_ptr<PageRegion>(new PageRegion(static_cast<std::byte*>(mapping), limit));
+  madvise(mapping, limit + kHostChunk, MADV_HUGEPAGE);
+  return std::unique_ptr<PageRegion>(
+      new PageRegion(static_cast<std::byte*>(mapping), limit, !bytes));
 }
 
-PageRegion::PageRegion(std::byte* mapping, size_t limit)
+PageRegion::PageRegion(std::byte* mapping, size_t limit, bool grows)
     : VirtualRegion(mapping + -reinterpret_cast<uintptr_t>(mapping) % kHostChunk, limit, kHugePage,
                     kHostChunk),
-      mapping_(mapping) {}
+      mapping_(mapping),
+      grows_(grows) {}
 
 PageRegion::~PageRegion() {
   if (!inherited()) munmap(mapping_, limit + kHostChunk);
 }
 
 bool PageRegion::map(size_t at, size_t bytes) {
-  if (mprotect(start + at, bytes, PROT_READ | PROT_WRITE)) return false;
-  madvise(start + at, bytes, MADV_HUGEPAGE);
+  if (grows_ && mprotect(start + at, bytes, PROT_READ | PROT_WRITE)) return false;
   // Touch every page, so that the memory is committed here and a write does not take page faults
   // while reads wait for it.
   for (size_t page = 0; page < bytes; page += kPage) start[at + page] = {};
@@ -119,7 +124,7 @@ bool PageRegion::map(size_t at, size_t bytes) {
 void PageRegion::unmap(size_t at, size_t bytes) {
   if (inherited()) return;
   madvise(start + at, bytes, MADV_DONTNEED);
-  mprotect(start + at, bytes, PROT_NONE);
+  if (grows_) mprotect(start + at, bytes, PROT_NONE);
 }
 
 }  // namespace hotrows

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <optional>
 #include <string>
 
 #include "memory/memory.h"
@@ -26,9 +27,9 @@ inline constexpr size_t kHostChunk = size_t{8} << 20;
 // because Linux would otherwise copy all its pinned pages during the fork.
 class PageRegion : public VirtualRegion {
  public:
-  // Reserves addresses for `bytes`, or by default for all of the host's memory. Returns null if
-  // that is not possible.
-  static std::unique_ptr<PageRegion> reserve(size_t bytes = host_memory().total);
+  // Reserves addresses for `bytes` that will all be mapped, or else for all of the host's memory.
+  // Returns null if that is not possible.
+  static std::unique_ptr<PageRegion> reserve(std::optional<size_t> bytes);
   ~PageRegion() override;
 
   bool has_room(size_t bytes) const override { return host_has_room(bytes); }
@@ -36,12 +37,13 @@ class PageRegion : public VirtualRegion {
   void unmap(size_t at, size_t bytes) override;
 
  private:
-  PageRegion(std::byte* mapping, size_t limit);
+  PageRegion(std::byte* mapping, size_t limit, bool grows);
 
   // In a forked child, something else may be mapped at the region's addresses.
   bool inherited() const { return getpid() != owner_; }
 
   std::byte* const mapping_;
+  const bool grows_;
   const pid_t owner_ = getpid();
 };
 

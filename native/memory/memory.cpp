@@ -7,8 +7,6 @@
 namespace hotrows {
 namespace {
 
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
 // `MappedChunks` owns a region, and unmaps those of its chunks that were mapped.
 class MappedChunks {
  public:

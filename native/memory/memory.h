@@ -13,6 +13,8 @@ namespace hotrows {
 
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+inline size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
 // Allocates ordinary host memory, which a GPU cannot read. Throws std::bad_alloc.
 inline Memory heap_block(size_t bytes) {
   return Memory(new std::byte[bytes], std::default_delete<std::byte[]>());

@@ -114,14 +114,14 @@ class PinnedRegion final : public VirtualRegion {
 
 }  // namespace
 
-std::unique_ptr<VirtualRegion> reserve_pinned(const Device& device, size_t bytes) {
-  // Without this feature, each chunk would have an unrelated address on the GPU.
-  if (!device.properties().canUseHostPointerForRegisteredMem) return nullptr;
-  auto pages = PageRegion::reserve(bytes);
-  return pages ? std::make_unique<PinnedRegion>(device, std::move(pages)) : nullptr;
-}
-
-std::unique_ptr<VirtualRegion> reserve_on_device(const Device& device) {
+std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement,
+                                       std::optional<size_t> bytes) {
+  if (placement == Placement::kHost) {
+    // Without this feature, each chunk would have an unrelated address on the GPU.
+    if (!device.properties().canUseHostPointerForRegisteredMem) return nullptr;
+    auto pages = PageRegion::reserve(bytes);
+    return pages ? std::make_unique<PinnedRegion>(device, std::move(pages)) : nullptr;
+  }
   const Device::Scope scope(device);
   const CUmemAllocationProp properties = memory_of(device);
   size_t granularity;
@@ -129,7 +129,7 @@ std::unique_ptr<VirtualRegion> reserve_on_device(const Device& device) {
                                              CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)) {
     return nullptr;
   }
-  const size_t limit = device.properties().totalGlobalMem / granularity * granularity;
+  const size_t limit = round_up(bytes.value_or(device.properties().totalGlobalMem), granularity);
   CUdeviceptr address;
   if (driver().cuMemAddressReserve(&address, limit, granularity, 0, 0)) return nullptr;
   return std::make_unique<DeviceRegion>(device, address, limit, granularity);

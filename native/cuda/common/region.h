@@ -5,9 +5,9 @@
 
 namespace hotrows::cuda {
 
-// These reserve addresses in pinned host memory, and for all of the GPU's memory. They return null
-// if the driver does not support that, or has no addresses left.
-std::unique_ptr<VirtualRegion> reserve_pinned(const Device& device, size_t bytes);
-std::unique_ptr<VirtualRegion> reserve_on_device(const Device& device);
+// Does `Backend::reserve` on the GPU or in pinned host memory. It returns null if the driver does
+// not support that, or has no addresses left.
+std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement,
+                                       std::optional<size_t> bytes);
 
 }  // namespace hotrows::cuda

@@ -69,8 +69,6 @@ struct FetchMisses {
     return {bins, RowSlices::of(bins.row_bytes / 2 / width), width};
   }
   uint64_t threads() const { return uint64_t{bins.count} * MissBins::kRows * slices.per_row; }
-  // Not all of a bin is filled, and a thread has other loads before that of its row.
-  double bus_bytes() const { return 0.5 * bins.count * MissBins::kRows * bins.row_bytes; }
 
   __device__ void run(unsigned block) const {
     const uint64_t i = thread_index<FetchMisses>(block);

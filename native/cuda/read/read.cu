@@ -87,7 +87,8 @@ class ReadBatch {
   void start() {
     locates_.go();
     Launch<FetchMisses> fetches(stream_);
-    for (const FetchMisses& task : fetches_) fetches.add(task, task.threads(), task.bus_bytes());
+    // These take the whole bus, because the blocks of a limited grid would drift out of order.
+    for (const FetchMisses& task : fetches_) fetches.add(task, task.threads());
     fetches.go();
     gather(reads_, stream_);
     pool(reads_, stream_);

@@ -40,10 +40,11 @@ struct Fill {
   }
 };
 
-// These kernels never wait for a store, so each block soon has many stores in flight on the bus.
-double bus_bytes(size_t bytes, Placement placement) {
-  constexpr double kStoresInFlight = 64;
-  return placement == Placement::kHost ? bytes * kStoresInFlight : 0;
+// These kernels never wait for a store, so each block soon has many stores in flight on the bus. It
+// has fewer if it also computes random values.
+double bus_bytes(size_t bytes, Placement placement, bool random = false) {
+  const double stores_in_flight = random ? 24 : 64;
+  return placement == Placement::kHost ? bytes * stores_in_flight : 0;
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ void initialise(const RowsView& rows, uint64_t first, const Init& init, Shard sh
                 Placement placement, cudaStream_t stream) {
   const uint64_t count = rows.slots - first;
   launch(Initialise{rows, first, init, shard, RowSlices::of(rows.dim)}, count * rows.dim, stream,
-         bus_bytes(count * rows.row_bytes(), placement));
+         bus_bytes(count * rows.row_bytes(), placement, init.kind != InitKind::kZeros));
 }
 
 void fill(float* values, size_t count, float value, Placement placement, cudaStream_t stream) {

@@ -224,7 +224,7 @@ class HotrowsServicer:
         """Finds the k best rows of a table for each query. The search is exact. The table's rows, and any
         rows that are read as queries, come from one version.
 
-        Searches run one at a time. During a search, reads continue and writes wait. A search stops at
+        During a search, writes to its table wait, and all other requests continue. A search stops at
         the call's deadline, or when the call is cancelled. See docs/search.md.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -70,14 +70,6 @@ void download_all(Engine& engine,
   }
 }
 
-// Returns the version once all earlier writes have applied, apart from those to frozen tables. The
-// barrier ends within this call, so that later writes do not wait for the GIL.
-uint64_t wait_for_writes(Engine& engine, double timeout) {
-  const uint64_t version = engine.begin_write_barrier(timeout);
-  engine.executor().end_write_barrier();
-  return version;
-}
-
 py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
   const std::span cells(reinterpret_cast<const IndexCell*>(index.data()),
                         index.size() / sizeof(IndexCell));
@@ -167,7 +159,7 @@ auto file_states(int directory, const std::vector<std::string>& names) {
 void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table) {
   module.def("keys_in", keys_in);
   engine.def("host_array", host_array).def("download", download_all);
-  engine.def("wait_for_writes", wait_for_writes, Unlocked());
+  engine.def("wait_for_frozen", &Engine::wait_for_frozen, Unlocked());
   table.def("extent", extent)
       .def("strings_of", strings_of)
       .def(

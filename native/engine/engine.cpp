@@ -148,12 +148,12 @@ void Engine::run(Job& job, std::span<const Destination> destinations,
   collect(job, destinations);
 }
 
-uint64_t Engine::begin_write_barrier(double timeout) {
-  Job barrier;
-  barrier.kind = JobKind::kWriteBarrier;
-  barrier.deadline = deadline_after(timeout);
-  run(barrier);
-  return barrier.version;
+uint64_t Engine::wait_for_writes(JobKind kind, double timeout) {
+  Job job;
+  job.kind = kind;
+  job.deadline = deadline_after(timeout);
+  run(job);
+  return job.version;
 }
 
 void Engine::write_draft(Request request, std::shared_ptr<Table> table) {

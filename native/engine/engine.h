@@ -85,9 +85,18 @@ class Engine {
               const std::unordered_map<std::string, uint64_t>& restored_at, int log_format);
   // Waits until no write is running, and returns the version. Writes then stay in the queue until
   // `Executor::end_write_barrier`.
-  uint64_t begin_write_barrier(double timeout);
+  uint64_t begin_write_barrier(double timeout) {
+    return wait_for_writes(JobKind::kWriteBarrier, timeout);
+  }
+  // Waits until no write to a frozen table is running, and returns a version that those tables have
+  // reached. It delays no write.
+  uint64_t wait_for_frozen(double timeout) {
+    return wait_for_writes(JobKind::kWaitForFrozen, timeout);
+  }
 
  private:
+  uint64_t wait_for_writes(JobKind kind, double timeout);
+
   const std::unique_ptr<Backend> backend_;
   const Limits limits_;
   Catalog catalog_;

@@ -62,7 +62,7 @@ void ReadScheduler::add(Job& job) {
 void ReadScheduler::enqueue(Job& job) { (job.large() ? large_ : small_).push_back(&job); }
 
 bool ReadScheduler::may_hold(const Job& job) const {
-  if (job.sliced &&
+  if (job.sliced && job.client != AdmissionControl::kOnlyClient &&
       std::ranges::count(long_reads_, job.client, &Job::client) >= kLongReadsPerClient)
     return false;
   return !writes_.has_earlier_write(tables_to_hold(job), job.times.submitted);

@@ -38,7 +38,7 @@ void WritePipeline::start_preparing(Launch launch) try {
   launch();
   phase_ = Phase::kPreparing;
 } catch (const OutOfMemory&) {
-  retry_or_fail(std::current_exception());
+  retry_or_fail(/*lacked_memory=*/true);
 }
 
 // Runs a task on the thread. If it throws an Error, the strings that the batch added to
@@ -124,7 +124,7 @@ void WritePipeline::finish_growth() try {
   log_writes();
 } catch (const Error&) {
   stream_->abandon();
-  retry_or_fail(std::current_exception());
+  retry_or_fail(/*lacked_memory=*/true);
 }
 
 void WritePipeline::log_writes() {
@@ -159,7 +159,7 @@ void WritePipeline::finish_logging() try {
   phase_ = Phase::kCleaningUp;
 } catch (const Error&) {
   stream_->abandon();
-  retry_or_fail(std::current_exception());
+  retry_or_fail(/*lacked_memory=*/false);
 }
 
 void WritePipeline::wait_for_reads() {
@@ -236,10 +236,12 @@ void WritePipeline::publish() {
   });
 }
 
-// Handles a batch that cannot continue. A single write fails, and several are left for a retry.
-void WritePipeline::retry_or_fail(std::exception_ptr error) {
+// Handles the current exception, after which the batch cannot continue. Several writes are left for
+// a retry. So is a single one, once, if other pipelines may have had the memory that it lacked.
+void WritePipeline::retry_or_fail(bool lacked_memory) {
   std::vector<Job*> jobs = end_batch();
-  if (jobs.size() == 1) return tracker_.fail(*jobs[0], std::move(error));
+  if (jobs.size() == 1 && (jobs[0]->runs_alone || !lacked_memory))
+    return tracker_.fail(*jobs[0], std::current_exception());
   for (Job* job : jobs) {
     *job->fault = 0;
     for (Op& op : job->ops) {
@@ -276,7 +278,6 @@ void WritePipeline::fail(const std::string& message) {
                          ? std::make_exception_ptr(OutcomeUnknown(message))
                          : std::make_exception_ptr(Unavailable(message));
   for (Job* job : end_batch()) tracker_.fail(*job, error);
-  for (Job* job : take_retries()) tracker_.fail(*job, error);
 }
 
 }  // namespace hotrows

@@ -77,7 +77,7 @@ class WritePipeline {
   void wait_for_reads();
   void apply();
   void publish();
-  void retry_or_fail(std::exception_ptr error);
+  void retry_or_fail(bool lacked_memory);
   void pause_reads(TableAccess::Pause pause);
   std::vector<Job*> end_batch();
 

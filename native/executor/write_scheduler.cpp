@@ -1,6 +1,5 @@
 #include "executor/write_scheduler.h"
 
-#include <ranges>
 #include <unordered_map>
 #include <utility>
 
@@ -96,7 +95,9 @@ WriteScheduler::WriteScheduler(Backend& backend, JobTracker& tracker, Versions& 
 }
 
 void WriteScheduler::add(Job& job) {
-  (job.kind == JobKind::kWriteBarrier ? barriers_ : queue_).push_back(&job);
+  if (job.kind == JobKind::kWrite) queue_.push_back(&job);
+  if (job.kind == JobKind::kWriteBarrier) barriers_.push_back(&job);
+  if (job.kind == JobKind::kWaitForFrozen) waiting_for_frozen_.push_back(&job);
   changed_ = true;
 }
 
@@ -123,6 +124,7 @@ bool WriteScheduler::advance() {
     if (pipeline->idle() || !pipeline->advance()) continue;
     moved = true;
     changed_ |= pipeline->idle();
+    queue_retries(*pipeline);
   }
   for (auto& pipeline : pipelines_) moved |= pipeline->pause_reads_and_apply();
   return moved;
@@ -130,14 +132,11 @@ bool WriteScheduler::advance() {
 
 bool WriteScheduler::start_batches(bool reads_expected) {
   if (!std::exchange(changed_, false)) return false;
-  for (auto& pipeline : pipelines_) {
-    const std::vector<Job*> retries = pipeline->take_retries();
-    queue_.insert(queue_.begin(), retries.begin(), retries.end());
-  }
   const size_t queued = queue_.size();
   bool moved = start_small_writes(reads_expected);
   moved |= start_large_writes(reads_expected);
   moved |= start_barrier();
+  moved |= finish_waits_for_frozen();
   // A batch may have failed at once, and left its pipeline idle again.
   changed_ = moved = moved || queue_.size() != queued;
   if (refills_.empty() && std::ranges::all_of(pipelines_, &WritePipeline::idle)) refilling_ = false;
@@ -159,23 +158,52 @@ bool WriteScheduler::start_small_writes(bool reads_expected) {
   fill(batch, barrier_waits ? std::nullopt : barrier_time());
   if (batch.jobs.empty()) return false;
   std::vector<Refill> refills = take_refills(batch.jobs);
-  pipelines_[0]->start({std::move(batch.jobs), std::move(refills)}, reads_expected);
+  start(*pipelines_[0], {std::move(batch.jobs), std::move(refills)}, reads_expected);
   return true;
 }
 
 bool WriteScheduler::start_large_writes(bool reads_expected) {
   bool started = false;
-  for (auto& pipeline : pipelines_ | std::views::drop(1)) {
+  const auto pipelines = std::span(pipelines_).subspan(1);
+  for (auto& pipeline : pipelines) {
     if (queue_.empty() && refills_.empty()) break;
+    // A write that found no memory is tried again once the other large writes have freed theirs.
+    const bool retries = !queue_.empty() && queue_.front()->runs_alone;
+    if (retries && !std::ranges::all_of(pipelines, &WritePipeline::idle)) break;
     if (!pipeline->idle()) continue;
     BatchBuilder batch(/*small=*/false);
     fill(batch, barrier_time());
     std::vector<Refill> refills = take_refills(batch.jobs);
     if (batch.jobs.empty() && refills.empty()) break;
-    pipeline->start({std::move(batch.jobs), std::move(refills)}, reads_expected);
+    start(*pipeline, {std::move(batch.jobs), std::move(refills)}, reads_expected);
     started = true;
   }
   return started;
+}
+
+void WriteScheduler::start(WritePipeline& pipeline, WritePipeline::Batch batch,
+                           bool reads_expected) {
+  pipeline.start(std::move(batch), reads_expected);
+  queue_retries(pipeline);
+}
+
+// Retries go to the front of the queue at once, so that no later write to their tables passes them.
+void WriteScheduler::queue_retries(WritePipeline& pipeline) {
+  const std::vector<Job*> retries = pipeline.take_retries();
+  queue_.insert(queue_.begin(), retries.begin(), retries.end());
+}
+
+bool WriteScheduler::finish_waits_for_frozen() {
+  const auto writes_to_frozen = [](const auto& pipeline) {
+    return std::ranges::any_of(pipeline->jobs(), [](const Job* job) { return frozen(*job); });
+  };
+  if (waiting_for_frozen_.empty() || std::ranges::any_of(pipelines_, writes_to_frozen))
+    return false;
+  for (Job* job : std::exchange(waiting_for_frozen_, {})) {
+    job->version = versions_.visible();
+    tracker_.finish(*job);
+  }
+  return true;
 }
 
 // A barrier waits for the running writes, but not for those that are kept in the queue.
@@ -254,7 +282,7 @@ bool WriteScheduler::answer_duplicate(Job& job) try {
 }
 
 void WriteScheduler::drop_abandoned(Clock::time_point now) {
-  for (std::deque<Job*>* queue : {&queue_, &barriers_}) {
+  for (std::deque<Job*>* queue : {&queue_, &barriers_, &waiting_for_frozen_}) {
     std::erase_if(*queue, [&](Job* job) {
       auto error = reason_not_to_start(*job, now);
       if (!error) return false;
@@ -272,7 +300,7 @@ void WriteScheduler::wait_until_stopped() {
 void WriteScheduler::fail_all(const std::string& message) {
   for (auto& pipeline : pipelines_) pipeline->fail(message);
   const auto error = std::make_exception_ptr(Unavailable(message));
-  for (std::deque<Job*>* queue : {&queue_, &barriers_}) {
+  for (std::deque<Job*>* queue : {&queue_, &barriers_, &waiting_for_frozen_}) {
     for (Job* job : std::exchange(*queue, {})) tracker_.fail(*job, error);
   }
   refills_.clear();

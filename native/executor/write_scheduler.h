@@ -48,6 +48,9 @@ class WriteScheduler {
   bool start_small_writes(bool reads_expected);
   bool start_large_writes(bool reads_expected);
   bool start_barrier();
+  bool finish_waits_for_frozen();
+  void start(WritePipeline& pipeline, WritePipeline::Batch batch, bool reads_expected);
+  void queue_retries(WritePipeline& pipeline);
   void fill(BatchBuilder& batch, std::optional<Clock::time_point> arrived_before);
   std::vector<Refill> take_refills(std::span<Job* const> jobs);
   bool answer_duplicate(Job& job);
@@ -58,7 +61,7 @@ class WriteScheduler {
   WriteDedup& write_dedup_;
   Versions& versions_;
   std::array<std::unique_ptr<WritePipeline>, 4> pipelines_;  // The first takes the small writes.
-  std::deque<Job*> queue_, barriers_;
+  std::deque<Job*> queue_, barriers_, waiting_for_frozen_;
   std::vector<Refill> refills_;
   uint64_t scans_ = 0;    // This counts the passes over the queue.
   bool changed_ = false;  // This is set if a pass might find something new to start.

@@ -192,6 +192,8 @@ enum class JobKind : uint8_t {
   kWrite,
   // A barrier waits for the running writes, and keeps all others in the queue until it is ended.
   kWriteBarrier,
+  // This job only waits until no write to a frozen table is running.
+  kWaitForFrozen,
 };
 
 // `JobTimes` records where a job's time went. `started` stays unset if the job never ran.
@@ -247,7 +249,7 @@ struct Job {
   uint64_t version = 0;
   ReadProgress progress;
   bool holds_searched = false;
-  bool runs_alone = false;  // This is set for a write whose batch has failed as a whole.
+  bool runs_alone = false;  // This is set for a write that is being tried again.
   std::exception_ptr error;
   // Once a job is withdrawn, a backend may leave its reading or its preparation unfinished.
   std::atomic<bool> withdrawn{false}, done{false};

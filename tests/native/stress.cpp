@@ -1,6 +1,10 @@
 // This stress test runs every kind of request and several kinds of misbehaving client at once on
 // real lanes, while tables are replaced under write barriers. It does so in rounds, each of which
-// ends with a drain. Its argument is the number of seconds to run.
+// ends with a drain. The later rounds have a log. Its argument is the number of seconds to run.
+#include <fcntl.h>
+
+#include <filesystem>
+
 #include "client.h"
 
 namespace {
@@ -290,6 +294,19 @@ void listen_on_all_ports(lanes::LaneServer& server) {
   }
 }
 
+// Starts a log in a new folder, and returns that. The log is never read, so its header is blank.
+std::filesystem::path open_log(Engine& engine) {
+  std::string folder = std::filesystem::temp_directory_path() / "hotrows-stress-XXXXXX";
+  require(mkdtemp(folder.data()), "cannot make a folder");
+  const FileDescriptor directory(open(folder.c_str(), O_RDONLY), "open");
+  const FileDescriptor file(openat(directory.get(), "log", O_CREAT | O_RDWR, 0600), "open");
+  require(!ftruncate(file.get(), 4096), "cannot write the log");
+  engine.begin_write_barrier(600);
+  engine.log().open(directory.get(), "log", file.get(), /*sync_each_append=*/false);
+  engine.executor().end_write_barrier();
+  return folder;
+}
+
 // Returns the number of steps that have applied.
 uint64_t count_steps(Engine& engine) {
   const std::string lookup = request(kReadOpLookup, "counts", {0});
@@ -362,9 +379,12 @@ int main(int, char** arguments) {
       echo(scheduler, *task);
     }
   });
+  std::filesystem::path log_folder;
   for (int round = 0; round < kRounds; ++round) {
+    if (round == kRounds / 2) log_folder = open_log(engine);
     run_round(scheduler, round, from_seconds(atof(arguments[1]) / kRounds));
   }
+  std::filesystem::remove_all(log_folder);
   scheduler.dense().close();
   for (const auto& [count, what] : {std::pair{&reads, "reads"},
                                     {&steps, "steps"},

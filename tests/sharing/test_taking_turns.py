@@ -13,6 +13,7 @@ import hotrows
 import hotrows_server
 from examples.local_server import LocalServer
 from hotrows import SGD, Lookup, Normal, Pool, Put, Update
+from hotrows_server._engine.memory_cap import HEADROOM_BYTES
 from support import connect, engine_of, make, metric, on_lane, until
 
 ONES = np.ones((1, WIDE_DIM), np.float32)
@@ -72,7 +73,7 @@ def test_a_long_read_gets_its_turn_among_writes_to_all_its_tables(local, threads
     assert [writer.exception() for writer in writers] == [None] * 4
 
 
-def test_small_writes_pass_a_large_write_to_another_table(local, threads):
+def test_writes_and_exports_pass_a_large_write_to_another_table(local, threads):
     keyed = local.create_table("keyed", dim=64, init=Normal(1), placement="host")
     other, engine = make(local, [[0]], "other"), engine_of(local)
     keys, gradients = np.arange(1_000_000).reshape(1000, -1), np.ones((1000, 64), np.float32)
@@ -81,8 +82,23 @@ def test_small_writes_pass_a_large_write_to_another_table(local, threads):
     passed = 0
     while len(keyed) == 0 and not large.done():
         other.put([0], [[passed]])
+        assert other.to_numpy()[1] == passed
         passed += 1
     assert passed > 3 and large.result() and len(keyed) == keys.size
+
+
+def test_large_writes_that_fit_only_one_at_a_time_all_succeed(local, threads):
+    tables = [local.create_table(name, dim=1, num_rows=10, optimizer=SGD(lr=1)) for name in "abc"]
+    # A GPU needs about 90 MiB of scratch memory for each of these writes.
+    engine_of(local).limit_memory(HEADROOM_BYTES + (32 << 20), 0)
+    ids = np.zeros((1, 900_000), np.int64)
+
+    def train(table):
+        for _ in range(5):
+            local.write([Pool(table.name, ids).backward([[-1]])])
+        return table[0].item()
+
+    assert list(threads.map(train, tables)) == [5 * ids.size] * 3
 
 
 def test_a_long_read_stops_at_its_deadline(local):

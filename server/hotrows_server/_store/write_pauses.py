@@ -13,7 +13,7 @@ from hotrows_server._store.entry import TableEntry
 
 @contextlib.contextmanager
 def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator[int]:
-    """Keep all later writes waiting, and yield the version once earlier writes have applied."""
+    """Keep all later writes waiting, and yield the version once the running ones have applied."""
     version = engine.begin_write_barrier(timeout)
     try:
         yield version
@@ -24,8 +24,9 @@ def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator
 class FrozenTables(contextlib.AbstractContextManager["FrozenTables"]):
     """A `FrozenTables` keeps the writes to some tables in the queue, while others overtake them.
 
-    A write that is already running still applies. So a table stops changing only at the next write
-    barrier, or at once if it is frozen under one. The end of the `with` block thaws every table.
+    A write that is already running still applies. So a table stops changing only after the engine's
+    `wait_for_frozen`, or at once if it is frozen under a write barrier. The end of the `with` block
+    thaws every table.
     """
 
     def __init__(self) -> None:
@@ -52,4 +53,4 @@ def frozen(
     """Keep these tables unchanged during the body, and yield a version that they have reached."""
     with FrozenTables() as tables:
         tables.freeze(entries)
-        yield engine.wait_for_writes(timeout)
+        yield engine.wait_for_frozen(timeout)

@@ -163,9 +163,9 @@ def test_a_drain_finishes_the_calls_that_have_begun(client, threads, monkeypatch
     change_offers(monkeypatch, max_parts=1)  # Otherwise the large search would open more lanes.
     with HoldableServer("--device", "cpu", "--drain-seconds", "120") as server:
         first = client("lane", server)
-        make(first)
         first.load_model("double", times(2))
-        # The writes and the searches wait for this search, and the runs wait for the held op.
+        # The writes wait for this search, the other searches wait for the writes, and the runs wait
+        # for the held op.
         (big, queries), before = endless_search(first), reads_run(server)
         threads.submit(big.search, queries, k=1)
         until(lambda: reads_run(server) > before)
@@ -180,8 +180,8 @@ def test_a_drain_finishes_the_calls_that_have_begun(client, threads, monkeypatch
         op = begin(client("lane", server).compute, "Neg", [1.0])
         calls = [
             [
-                begin(client(way, server).table("T").put, [0], [[0, 0]]),
-                begin(client(way, server).table("T").search, [1, 1], k=1),
+                begin(client(way, server).table("big").put, [3], [[5]]),
+                begin(client(way, server).table("big").search, [1], k=1),
                 begin(client(way, server).model("double").run, ONE),
             ]
             for way in ("lane", "aio_lane")

@@ -37,7 +37,6 @@ from hotrows_server._store.host_copy import (
 
 _HEADER = "header"
 _PARTS = {Part.STATE: names.STATE, Part.ROWS: names.ROWS}
-_PAGE = 4096
 
 # This is the CRC-32C of a chunk and the chunk's size.
 _Checksum = tuple[int, int]
@@ -51,16 +50,9 @@ def _in_chunks(work: Callable[[Any], _Checksum], chunks: Sequence[Any]) -> int:
     return checksum
 
 
-def write_at(fd: int, at: int, data: Bytes) -> _Checksum:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(fd, data[done:].data, at + done)
-    # Start writeback now, because a backlog of dirty pages would delay the log's syncs, and with
-    # them every write.
-    start, end = -(-at // _PAGE) * _PAGE, (at + done) // _PAGE * _PAGE
-    if end > start and (error := _native.write_back(fd, start, end - start)):
-        raise OSError(error, os.strerror(error))
-    return _native.crc32c(data), done
+def _write_at(directory: Directory, fd: int, at: int, data: Bytes) -> _Checksum:
+    directory.writer.write(fd, at, data.data)
+    return _native.crc32c(data), len(data)
 
 
 def _read_at(fd: int, at: int, into: Bytes) -> _Checksum:
@@ -114,12 +106,12 @@ def write_table(
 
     def write_keys(start: int, data: Bytes, at: int) -> _Checksum:
         cancellation.check()
-        return write_at(fd, start + at, data[at : at + CHUNK_BYTES])
+        return _write_at(directory, fd, start + at, data[at : at + CHUNK_BYTES])
 
     def write_rows(part: Part, rows: slice) -> _Checksum:
         cancellation.check()
         at = spans[_PARTS[part]].start + rows.start * copy.strides[part]
-        return write_at(fd, at, flat_bytes(copy.read(part, rows)))
+        return _write_at(directory, fd, at, flat_bytes(copy.read(part, rows)))
 
     with directory.operation(f"save table '{copy.name}'"):
         directory.require_space(sum(span.nbytes for span in spans.values()), f"table '{copy.name}'")
@@ -137,7 +129,7 @@ def write_table(
             for tensor, keys in _key_tensors(copy).items():
                 work = functools.partial(write_keys, spans[tensor].start, flat_bytes(keys))
                 checksums[tensor] = _in_chunks(work, range(0, keys.nbytes, CHUNK_BYTES))
-            checksums[_HEADER] = write_at(fd, 0, np.frombuffer(header, np.uint8))[0]
+            checksums[_HEADER] = _write_at(directory, fd, 0, np.frombuffer(header, np.uint8))[0]
     return DataFile(name, len(header) + sum(span.nbytes for span in spans.values()), checksums)
 
 
@@ -238,14 +230,14 @@ def write_model(lease: Lease, name: str, onnx: bytes) -> DataFile:
     with directory.operation(f"save model '{name}'"):
         directory.require_space(len(onnx), f"model '{name}'")
         with directory.creating(file) as fd:
-            checksum, size = write_at(fd, 0, np.frombuffer(onnx, np.uint8))
+            checksum, size = _write_at(directory, fd, 0, np.frombuffer(onnx, np.uint8))
     return DataFile(file, size, {"onnx": checksum})
 
 
 def write_ids(lease: Lease, records: NDArray[np.uint8]) -> DataFile:
     directory, file = lease.directory, lease.name(".ids")
     with directory.operation("save the ids of writes"), directory.creating(file) as fd:
-        checksum, size = write_at(fd, 0, records)
+        checksum, size = _write_at(directory, fd, 0, records)
     return DataFile(file, size, {"ids": checksum})
 
 

@@ -38,6 +38,7 @@ from hotrows_server._store.disk.permissions import (
     set_mode,
 )
 from hotrows_server._store.disk.threads import run_in_background
+from hotrows_server._store.disk.throttling import ThrottledWriter, close_removed_file
 
 _log = logging.getLogger("hotrows")
 
@@ -96,6 +97,7 @@ class Directory:
         # find either the old manifest or the new one.
         self.sync_failed = False
         self.removed = False
+        self.writer = ThrottledWriter()
         self._lock = threading.Lock()
         self._leased: set[str] = set()
         self._may_have_unused_files = True  # Listing thousands of files after each change is slow.
@@ -334,7 +336,7 @@ class Directory:
                     try:
                         os.unlink(name, dir_fd=self._fd)
                     finally:
-                        run_in_background(os.close, fd)
+                        run_in_background(close_removed_file, fd)
         except OSError as error:
             self.errors, self._may_have_unused_files = self.errors + 1, True
             _log.warning("cannot remove old files from %s: %s", self, _cause(error))

@@ -177,6 +177,21 @@ def test_a_drain_ends_a_long_read_and_the_write_that_waits_for_it(device, thread
     assert "cutting off" in log
 
 
+@pytest.mark.parametrize("transport", ["lane", "grpc", "workers"])
+def test_a_request_that_a_drain_cuts_off_is_logged_as_slow(device, threads, transport):
+    workers = "2" if transport == "workers" else "1"
+    options = "--drain-seconds", "0.1", "--slow-request-seconds", "0.1", "--workers", workers
+    with LocalServer("--device", device, *options) as server:
+        db = connect(transport, server.address, timeout=3)
+        wide = wide_table(on_lane(db) if transport == "lane" else db)
+        threads.submit(endless_pool, wide, timeout=600)
+        until(lambda: misses(server) > 0)
+        server.stop()
+        log = server.log()
+        db.close()
+    assert log.count("slow request: op=pool") == 1, log
+
+
 @pytest.mark.parametrize("logged", [False, True])
 def test_every_read_sees_exactly_the_writes_up_to_its_version(device, threads, tmp_path, logged):
     """Small and large writes apply out of order here, beside all kinds of reads."""

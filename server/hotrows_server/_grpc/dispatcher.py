@@ -21,6 +21,8 @@ _SPIN_SECONDS = 100e-6
 _LARGE_BYTES = 4 << 20
 # If a reply is larger than this, its exchange is freed before it is sent rather than after.
 _SHRINK_BYTES = 1 << 20
+# A withdrawn request normally ends within milliseconds. One that does not must not hold up a stop.
+_CLOSE_SECONDS = 1.0
 
 
 def too_many_large_requests() -> Overloaded:
@@ -49,7 +51,13 @@ class Dispatcher:
         self._running: dict[Exchange, asyncio.Future[None]] = {}
         self._loop.add_reader(engine.finished_fd, self._wake)
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """Wait for the requests that were cut off to end, so that the slow ones are logged."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                while self._running:
+                    await asyncio.wait(self._running.values())
+        await asyncio.sleep(0)  # A request that has just ended is freed by a callback.
         self._loop.remove_reader(self._engine.finished_fd)
         self._threads.shutdown(wait=False, cancel_futures=True)
 

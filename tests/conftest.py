@@ -1,6 +1,7 @@
 """This module configures pytest, and defines the server and client fixtures of all the tests."""
 
 import os
+import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,6 +32,10 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith("HOTROWS_") and not name.startswith(("HOTROWS_TEST_", "HOTROWS_CU")):
         del os.environ[name]
+
+
+# A shell makes its background jobs ignore SIGINT, but some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_xdist_auto_num_workers():

@@ -96,6 +96,7 @@ EngineClass bind_engine(py::module_& module) {
       .def("make_table", make_table, "name"_a, "settings"_a, "check"_a = py::none())
       .def("switch_tables", switch_tables)
       .def("begin_write_barrier", &Engine::begin_write_barrier, "timeout"_a, Unlocked())
+      .def("stop_growing", [](Engine& e) { e.executor().stop_growing(); })
       .def("end_write_barrier", [](Engine& e) { e.executor().end_write_barrier(); });
 }
 

@@ -70,6 +70,12 @@ void download_all(Engine& engine,
   }
 }
 
+uint64_t wait_for_frozen(Engine& engine, const std::vector<TableHandle*>& handles, double timeout) {
+  std::vector<const Table*> tables;
+  for (const TableHandle* handle : handles) tables.push_back(handle->table.get());
+  return engine.wait_for_frozen(std::move(tables), timeout);
+}
+
 py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
   const std::span cells(reinterpret_cast<const IndexCell*>(index.data()),
                         index.size() / sizeof(IndexCell));
@@ -159,7 +165,7 @@ auto file_states(int directory, const std::vector<std::string>& names) {
 void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table) {
   module.def("keys_in", keys_in);
   engine.def("host_array", host_array).def("download", download_all);
-  engine.def("wait_for_frozen", &Engine::wait_for_frozen, Unlocked());
+  engine.def("wait_for_frozen", wait_for_frozen, Unlocked());
   table.def("extent", extent)
       .def("strings_of", strings_of)
       .def(

@@ -36,7 +36,7 @@ class Scheduler {
   TaskQueue searches_, dense_;
   // This many searches take turns on the device, so a few long ones do not keep a short one
   // waiting.
-  std::array<std::jthread, 8> search_threads_;
+  std::array<std::jthread, 32> search_threads_;
 };
 
 }  // namespace hotrows

@@ -124,13 +124,6 @@ class CudaBackend final : public Backend {
     if (placement == Placement::kHost)
       return host_has_room(bytes) ? allocate_staging(bytes) : nullptr;
     if (!device_.has_room(bytes)) return nullptr;
-    // cudaFree blocks all other calls until the GPU is idle, but unmapping memory blocks none.
-    constexpr size_t kMappedFrom = size_t{2} << 20;
-    if (auto region = bytes >= kMappedFrom ? reserve_region(placement, bytes) : nullptr) {
-      auto mapped = std::make_shared<GrowingMemory>(std::move(region));
-      if (!mapped->grow(bytes, [] {})) return nullptr;
-      return Memory(mapped->data(), [mapped](std::byte*) mutable { mapped.reset(); });
-    }
     const Scope scope(device_);
     void* block = nullptr;
     if (!cuda::had_room(cudaMalloc(&block, bytes), "allocating a table")) return nullptr;

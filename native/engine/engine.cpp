@@ -148,9 +148,18 @@ void Engine::run(Job& job, std::span<const Destination> destinations,
   collect(job, destinations);
 }
 
-uint64_t Engine::wait_for_writes(JobKind kind, double timeout) {
+uint64_t Engine::begin_write_barrier(double timeout) {
+  Job barrier;
+  barrier.kind = JobKind::kWriteBarrier;
+  barrier.deadline = deadline_after(timeout);
+  run(barrier);
+  return barrier.version;
+}
+
+uint64_t Engine::wait_for_frozen(std::vector<const Table*> tables, double timeout) {
   Job job;
-  job.kind = kind;
+  job.kind = JobKind::kWaitForFrozen;
+  job.frozen_tables = std::move(tables);
   job.deadline = deadline_after(timeout);
   run(job);
   return job.version;

@@ -44,7 +44,8 @@ class Engine {
   const Limits& limits() const { return limits_; }
   AdmissionControl& admission() { return admission_; }
   StagingPool& staging() { return staging_; }
-  SearcherPool& searchers() { return searchers_; }
+  // Short sweeps have a searcher of their own, so that they do not wait for long ones.
+  SearcherPool& searchers(bool short_sweep) { return short_sweep ? short_searchers_ : searchers_; }
   // Returns the eventfd that is signalled when a job that Python is watching finishes.
   int finished_fd() const { return finished_fd_; }
 
@@ -85,18 +86,12 @@ class Engine {
               const std::unordered_map<std::string, uint64_t>& restored_at, int log_format);
   // Waits until no write is running, and returns the version. Writes then stay in the queue until
   // `Executor::end_write_barrier`.
-  uint64_t begin_write_barrier(double timeout) {
-    return wait_for_writes(JobKind::kWriteBarrier, timeout);
-  }
-  // Waits until no write to a frozen table is running, and returns a version that those tables have
+  uint64_t begin_write_barrier(double timeout);
+  // Waits until no write to these frozen tables is running, and returns a version that they have
   // reached. It delays no write.
-  uint64_t wait_for_frozen(double timeout) {
-    return wait_for_writes(JobKind::kWaitForFrozen, timeout);
-  }
+  uint64_t wait_for_frozen(std::vector<const Table*> tables, double timeout);
 
  private:
-  uint64_t wait_for_writes(JobKind kind, double timeout);
-
   const std::unique_ptr<Backend> backend_;
   const Limits limits_;
   Catalog catalog_;
@@ -108,7 +103,8 @@ class Engine {
   // This is pinned host memory, so the test works even if the device is full.
   Memory probe_memory_;
   uint16_t probe_count_ = 0;
-  SearcherPool searchers_{*backend_};
+  // More searchers would only compete for memory bandwidth, and each takes scratch memory.
+  SearcherPool searchers_{*backend_, 2}, short_searchers_{*backend_, 1};
   std::atomic<uint64_t> misrouted_{0};
   Executor executor_;
   const int finished_fd_ = executor_.make_event_fd();

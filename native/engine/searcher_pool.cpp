@@ -2,7 +2,7 @@
 
 namespace hotrows {
 
-SearcherPool::SearcherPool(Backend& backend) {
+SearcherPool::SearcherPool(Backend& backend, size_t count) : searchers_(count) {
   for (auto& searcher : searchers_) idle_.push_back((searcher = backend.make_searcher()).get());
 }
 

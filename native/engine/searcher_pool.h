@@ -14,13 +14,12 @@ class SearcherPool {
  public:
   using Lease = std::unique_ptr<Searcher, std::function<void(Searcher*)>>;
 
-  explicit SearcherPool(Backend& backend);
+  SearcherPool(Backend& backend, size_t count);
   // Waits for a searcher, and calls `checkpoint` every few milliseconds meanwhile.
   Lease take(const Checkpoint& checkpoint);
 
  private:
-  // More searchers would only compete for memory bandwidth, and each takes scratch memory.
-  std::array<std::unique_ptr<Searcher>, 2> searchers_;
+  std::vector<std::unique_ptr<Searcher>> searchers_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Searcher*> idle_;

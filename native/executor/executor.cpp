@@ -15,7 +15,8 @@ using namespace std::chrono_literals;
 constexpr auto kSpinTime = 500us;
 constexpr auto kPollInterval = 50us;
 // Deadlines pass and tables thaw without notice, so all queued jobs are reviewed at this interval.
-constexpr auto kReviewInterval = 200us;
+// It is longer if there are many, so that the reviews never take much of the time.
+constexpr auto kReviewInterval = 200us, kReviewIntervalPerJob = 20us;
 // If a read started this recently, more reads are likely to arrive during a write.
 constexpr auto kRecentRead = 2ms;
 
@@ -162,7 +163,8 @@ void Executor::run() {
 bool Executor::advance() try {
   if (has_submitted_) schedule_submitted();
   const auto now = Clock::now();
-  if (review_requested_ || now - last_review_ > kReviewInterval) {
+  if (review_requested_ ||
+      now - last_review_ > kReviewInterval + kReviewIntervalPerJob * queued()) {
     review_requested_ = false;
     last_review_ = now;
     reads_.drop_abandoned(now);

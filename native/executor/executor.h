@@ -40,6 +40,8 @@ class Executor {
 
   // Lets writes continue after a job of kind kWriteBarrier.
   void end_write_barrier();
+  // Fails the writes that need a table to grow, from now on, so that none delays a shutdown.
+  void stop_growing() { writes_.stop_growing(); }
   // Lets writes to a searched table continue. The search's job must be done.
   void end_search(Job& job);
   // Looks up the request's tables as `Catalog::find` does, and appends a lease for each to

@@ -27,12 +27,12 @@ bool TableGrowth::plan(std::span<Job* const> jobs) {
   return !demands_.empty();
 }
 
-void TableGrowth::stage() try {
+void TableGrowth::stage(const Checkpoint& checkpoint) try {
   try {
-    for (auto& [table, demand] : demands_) table->stage(demand, /*overallocate=*/true);
+    for (auto& [table, demand] : demands_) table->stage(demand, /*overallocate=*/true, checkpoint);
   } catch (const OutOfMemory&) {
     clean_up();
-    for (auto& [table, demand] : demands_) table->stage(demand, /*overallocate=*/false);
+    for (auto& [table, demand] : demands_) table->stage(demand, /*overallocate=*/false, checkpoint);
   }
 } catch (const std::bad_alloc&) {
   clean_up();

@@ -12,8 +12,8 @@ class TableGrowth {
  public:
   // Works out how much each table must grow, and returns whether any must.
   bool plan(std::span<Job* const> jobs);
-  // Allocates the memory without using it yet. Frees all of it before throwing OutOfMemory.
-  void stage();
+  // Allocates the memory without using it yet. Frees all of it before it throws.
+  void stage(const Checkpoint& checkpoint);
   // Switches the tables to the new memory. No read may be running.
   void commit();
   // Frees the unused memory. Call it after the batch has applied, or instead of `commit`.

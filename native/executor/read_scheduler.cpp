@@ -8,8 +8,9 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kSmallStreams = 3;
-// A client's further long reads wait, so that one client cannot take most of the turns.
-constexpr ptrdiff_t kLongReadsPerClient = 2;
+// A client's further reads of this much work wait, so that it cannot take most of the turns.
+constexpr size_t kHugeWork = size_t{4} << 30;
+constexpr ptrdiff_t kHugeReadsPerClient = 2;
 
 // Returns the tables that must not change from the job's start until its end, or its search's end.
 std::vector<Table*> tables_to_hold(const Job& job) {
@@ -62,9 +63,13 @@ void ReadScheduler::add(Job& job) {
 void ReadScheduler::enqueue(Job& job) { (job.large() ? large_ : small_).push_back(&job); }
 
 bool ReadScheduler::may_hold(const Job& job) const {
-  if (job.sliced && job.client != AdmissionControl::kOnlyClient &&
-      std::ranges::count(long_reads_, job.client, &Job::client) >= kLongReadsPerClient)
+  const auto huge_of_client = [&](const Job* each) {
+    return each->work > kHugeWork && each->client == job.client;
+  };
+  if (huge_of_client(&job) && job.client != AdmissionControl::kOnlyClient &&
+      std::ranges::count_if(long_reads_, huge_of_client) >= kHugeReadsPerClient) {
     return false;
+  }
   return !writes_.has_earlier_write(tables_to_hold(job), job.times.submitted);
 }
 

@@ -116,7 +116,13 @@ void WritePipeline::grow_tables() {
   }
   grows_ = growth_.plan(batch_.jobs);
   if (!grows_) return log_writes();
-  start_task(Phase::kGrowing, [this] { growth_.stage(); });
+  // Growth goes on past the writes' deadlines, and the table keeps the memory. Otherwise writers
+  // with short timeouts could never get a large table to grow.
+  start_task(Phase::kGrowing, [this] {
+    growth_.stage([this] {
+      if (stops_growing_) throw Unavailable("the server is stopping, and did not run this request");
+    });
+  });
 }
 
 void WritePipeline::finish_growth() try {

@@ -10,6 +10,7 @@ namespace {
 
 // These limit the work in a batch of small writes and in a batch of large ones, in bytes.
 constexpr size_t kSmallBatchWork = size_t{16} << 20, kLargeBatchWork = size_t{64} << 20;
+constexpr size_t kMaxLargeBatches = 3;
 
 template <class Test>
 bool any_table(const Job& job, Test test) {
@@ -33,6 +34,7 @@ class WriteScheduler::BatchBuilder {
 
   std::vector<Job*> jobs;
 
+  bool small() const { return small_; }
   bool full() const {
     return jobs.size() == kMaxBatchJobs || (!jobs.empty() && jobs[0]->runs_alone);
   }
@@ -73,9 +75,11 @@ class WriteScheduler::BatchBuilder {
     return !job.large() && std::ranges::none_of(job.steps, [&](const Step& step) {
       const auto use = tables_.find(step.table);
       const uint64_t ids = step.count + (use == tables_.end() ? 0 : use->second.ids);
-      return step.table->access.large_reads > 0 ||
-             step.table->lacks({.new_keys = step.kind == OpKind::kDelete ? 0 : ids,
-                                .state = step.kind == OpKind::kUpdate});
+      const uint64_t new_keys = step.kind == OpKind::kDelete ? 0 : ids;
+      Table& table = *step.table;
+      return table.access.large_reads > 0 ||
+             table.lacks({new_keys, step.kind == OpKind::kUpdate}) ||
+             (table.settings().string_keys && table.dictionary().would_grow(new_keys));
     });
   }
 
@@ -133,58 +137,31 @@ bool WriteScheduler::advance() {
 bool WriteScheduler::start_batches(bool reads_expected) {
   if (!std::exchange(changed_, false)) return false;
   const size_t queued = queue_.size();
-  bool moved = start_small_writes(reads_expected);
-  moved |= start_large_writes(reads_expected);
+  bool moved = finish_waits_for_frozen();
+  moved |= start_batch(*pipelines_[0], reads_expected);
+  for (auto& pipeline : std::span(pipelines_).subspan(1)) {
+    if (!pipeline->idle()) continue;
+    if (!start_batch(*pipeline, reads_expected)) break;
+    moved = true;
+  }
   moved |= start_barrier();
-  moved |= finish_waits_for_frozen();
   // A batch may have failed at once, and left its pipeline idle again.
   changed_ = moved = moved || queue_.size() != queued;
   if (refills_.empty() && std::ranges::all_of(pipelines_, &WritePipeline::idle)) refilling_ = false;
   return moved;
 }
 
-// Returns the time from which writes have to wait for a barrier, if there is one.
-std::optional<Clock::time_point> WriteScheduler::barrier_time() const {
-  if (barrier_active_) return Clock::time_point::min();
-  if (barriers_.empty()) return std::nullopt;
-  return barriers_.front()->times.submitted;
-}
-
-bool WriteScheduler::start_small_writes(bool reads_expected) {
-  if (queue_.empty() || !pipelines_[0]->idle()) return false;
-  // Small writes go on for as long as a barrier has to wait for large ones anyway.
-  const bool barrier_waits = std::ranges::any_of(pipelines_, has_versioned_writes);
-  BatchBuilder batch(/*small=*/true);
-  fill(batch, barrier_waits ? std::nullopt : barrier_time());
-  if (batch.jobs.empty()) return false;
+bool WriteScheduler::start_batch(WritePipeline& pipeline, bool reads_expected) {
+  const bool small = &pipeline == pipelines_[0].get();
+  if (!pipeline.idle() || (queue_.empty() && refills_.empty())) return false;
+  BatchBuilder batch(small);
+  fill(batch);
+  if (small && batch.jobs.empty()) return false;
   std::vector<Refill> refills = take_refills(batch.jobs);
-  start(*pipelines_[0], {std::move(batch.jobs), std::move(refills)}, reads_expected);
-  return true;
-}
-
-bool WriteScheduler::start_large_writes(bool reads_expected) {
-  bool started = false;
-  const auto pipelines = std::span(pipelines_).subspan(1);
-  for (auto& pipeline : pipelines) {
-    if (queue_.empty() && refills_.empty()) break;
-    // A write that found no memory is tried again once the other large writes have freed theirs.
-    const bool retries = !queue_.empty() && queue_.front()->runs_alone;
-    if (retries && !std::ranges::all_of(pipelines, &WritePipeline::idle)) break;
-    if (!pipeline->idle()) continue;
-    BatchBuilder batch(/*small=*/false);
-    fill(batch, barrier_time());
-    std::vector<Refill> refills = take_refills(batch.jobs);
-    if (batch.jobs.empty() && refills.empty()) break;
-    start(*pipeline, {std::move(batch.jobs), std::move(refills)}, reads_expected);
-    started = true;
-  }
-  return started;
-}
-
-void WriteScheduler::start(WritePipeline& pipeline, WritePipeline::Batch batch,
-                           bool reads_expected) {
-  pipeline.start(std::move(batch), reads_expected);
+  if (batch.jobs.empty() && refills.empty()) return false;
+  pipeline.start({std::move(batch.jobs), std::move(refills)}, reads_expected);
   queue_retries(pipeline);
+  return true;
 }
 
 // Retries go to the front of the queue at once, so that no later write to their tables passes them.
@@ -194,16 +171,18 @@ void WriteScheduler::queue_retries(WritePipeline& pipeline) {
 }
 
 bool WriteScheduler::finish_waits_for_frozen() {
-  const auto writes_to_frozen = [](const auto& pipeline) {
-    return std::ranges::any_of(pipeline->jobs(), [](const Job* job) { return frozen(*job); });
-  };
-  if (waiting_for_frozen_.empty() || std::ranges::any_of(pipelines_, writes_to_frozen))
-    return false;
-  for (Job* job : std::exchange(waiting_for_frozen_, {})) {
+  if (barrier_active_) return false;  // A switch may be half done, so the version would mislead.
+  return std::erase_if(waiting_for_frozen_, [&](Job* job) {
+    const auto written = [](const Table* table) { return table->access.in_write_batch; };
+    if (std::ranges::any_of(job->frozen_tables, written)) return false;
     job->version = versions_.visible();
     tracker_.finish(*job);
-  }
-  return true;
+    return true;
+  });
+}
+
+void WriteScheduler::stop_growing() {
+  for (auto& pipeline : pipelines_) pipeline->stop_growing();
 }
 
 // A barrier waits for the running writes, but not for those that are kept in the queue.
@@ -218,9 +197,37 @@ bool WriteScheduler::start_barrier() {
   return true;
 }
 
-// Moves the writes that can start from the queue to `batch`. Writes to drafts ignore barriers.
-void WriteScheduler::fill(BatchBuilder& batch, std::optional<Clock::time_point> arrived_before) {
+WriteScheduler::Running WriteScheduler::describe_running() const {
+  const auto large_retry = [](const Job* job) { return job->large() && job->runs_alone; };
+  Running running;
+  size_t large_batches = 0;
+  bool retries = !queue_.empty() && large_retry(queue_.front());
+  for (const auto& pipeline : std::span(pipelines_).subspan(1)) {
+    if (pipeline->jobs().empty()) continue;
+    const bool large = std::ranges::any_of(pipeline->jobs(), &Job::large);
+    large_batches += large;
+    retries |= large_retry(pipeline->jobs()[0]);
+    running.slow_writes |= has_versioned_writes(pipeline);
+    running.large_writes |= large && has_versioned_writes(pipeline);
+  }
+  // A large write that found no memory is tried again while no other large write has any.
+  running.admits_large = large_batches < (retries ? 1 : kMaxLargeBatches);
+  return running;
+}
+
+// While a barrier waits for running writes, later writes may go on if they will end sooner than
+// those.
+bool WriteScheduler::waits_for_barrier(const Job& job, const Running& running, bool small) const {
+  if (job.fills_draft) return false;
+  if (barrier_active_) return true;
+  if (barriers_.empty() || job.times.submitted <= barriers_.front()->times.submitted) return false;
+  return job.large() || !(small ? running.slow_writes : running.large_writes);
+}
+
+// Moves the writes that can start from the queue to `batch`.
+void WriteScheduler::fill(BatchBuilder& batch) {
   const auto now = Clock::now();
+  const Running running = describe_running();
   ++scans_;
   const auto held = [](const TableAccess& access) { return access.holds > 0; };
   const auto taken = [&](const TableAccess& access) {
@@ -228,13 +235,15 @@ void WriteScheduler::fill(BatchBuilder& batch, std::optional<Clock::time_point> 
   };
   std::erase_if(queue_, [&](Job* job) {
     if (batch.full()) return false;
+    if (waits_for_barrier(*job, running, batch.small()) || frozen(*job) || any_table(*job, held))
+      return false;
+    // This comes second, because a switch may replace a table and end its barrier at any time.
     if (auto error = reason_not_to_start(*job, now)) {
       tracker_.fail(*job, std::move(error));
       return true;
     }
-    if (arrived_before && job->times.submitted > *arrived_before && !job->fills_draft) return false;
-    if (frozen(*job) || any_table(*job, held)) return false;
-    if (any_table(*job, taken) || duplicate_is_running(*job, batch) || !batch.accepts(*job)) {
+    if (any_table(*job, taken) || duplicate_is_running(*job, batch) || !batch.accepts(*job) ||
+        (job->large() && !running.admits_large)) {
       for (const Step& step : job->steps) step.table->access.skipped_in_scan = scans_;
       return false;
     }

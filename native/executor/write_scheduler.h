@@ -8,10 +8,11 @@
 namespace hotrows {
 
 // A `WriteScheduler` holds the queued writes, write barriers and cache refills, and forms them into
-// batches. Only the thread that drives the Executor calls it, except for `end_barrier`.
+// batches. Only the thread that drives the Executor calls it, except where it says so.
 //
 // One pipeline takes the small writes, which are certain to be quick. The others take large writes
 // and those that may grow a table, so that these delay only later writes to their own tables.
+// Large writes may not take all of those pipelines.
 //
 // A write stays in the queue while one of its tables is frozen, or is held by a long read or a
 // search. There it can still time out or be withdrawn, and other writes overtake it. Apart from
@@ -37,30 +38,37 @@ class WriteScheduler {
   void reconsider() { changed_ = true; }
   // Ends the queued jobs that may no longer run, and stops the running ones that have expired.
   void drop_abandoned(Clock::time_point now);
+  // Any thread may call these two methods.
   void end_barrier() { barrier_active_ = false; }
+  void stop_growing();
 
   void wait_until_stopped();
   void fail_all(const std::string& message);
 
  private:
   class BatchBuilder;
+  // `Running` describes the pipelines other than that of the small writes.
+  struct Running {
+    // These say whether they have any writes, and any large ones, apart from those to drafts.
+    bool slow_writes = false, large_writes = false;
+    bool admits_large = true;
+  };
 
-  bool start_small_writes(bool reads_expected);
-  bool start_large_writes(bool reads_expected);
+  bool start_batch(WritePipeline& pipeline, bool reads_expected);
   bool start_barrier();
   bool finish_waits_for_frozen();
-  void start(WritePipeline& pipeline, WritePipeline::Batch batch, bool reads_expected);
   void queue_retries(WritePipeline& pipeline);
-  void fill(BatchBuilder& batch, std::optional<Clock::time_point> arrived_before);
+  void fill(BatchBuilder& batch);
+  Running describe_running() const;
+  bool waits_for_barrier(const Job& job, const Running& running, bool small) const;
   std::vector<Refill> take_refills(std::span<Job* const> jobs);
   bool answer_duplicate(Job& job);
   bool duplicate_is_running(const Job& job, const BatchBuilder& batch) const;
-  std::optional<Clock::time_point> barrier_time() const;
 
   JobTracker& tracker_;
   WriteDedup& write_dedup_;
   Versions& versions_;
-  std::array<std::unique_ptr<WritePipeline>, 4> pipelines_;  // The first takes the small writes.
+  std::array<std::unique_ptr<WritePipeline>, 6> pipelines_;  // The first takes the small writes.
   std::deque<Job*> queue_, barriers_, waiting_for_frozen_;
   std::vector<Refill> refills_;
   uint64_t scans_ = 0;    // This counts the passes over the queue.

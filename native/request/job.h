@@ -192,7 +192,7 @@ enum class JobKind : uint8_t {
   kWrite,
   // A barrier waits for the running writes, and keeps all others in the queue until it is ended.
   kWriteBarrier,
-  // This job only waits until no write to a frozen table is running.
+  // This job only waits until no write to its `frozen_tables` is running.
   kWaitForFrozen,
 };
 
@@ -234,6 +234,7 @@ struct Job {
   // This is set for the read that starts a search of this table. No write to the table applies from
   // the start of such a read until `Executor::end_search`.
   std::shared_ptr<Table> searched;
+  std::vector<const Table*> frozen_tables;  // The submitter keeps these alive.
   // This is the size of the part of `inputs` that kernels read. The counters that they write follow
   // it.
   size_t input_bytes = 0;

@@ -53,7 +53,8 @@ void StringChanges::add() try {
     find_string_keys(*op);
     const Op::Strings& strings = *op->strings;
     if (op->adds_keys()) {
-      op->table->dictionary().add(strings.texts, strings.hashes, strings.keys, added);
+      op->table->dictionary().add(strings.texts, strings.hashes, strings.keys, added,
+                                  job->withdrawn);
     }
     for (uint32_t i = 0; op->kind == OpKind::kDelete && i < op->selection.count; ++i) {
       if (strings.keys[i] != kAbsentString) deleted.push_back(i);

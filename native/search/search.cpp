@@ -119,7 +119,7 @@ Memory Search::read_queries() {
   };
   BumpAllocator sizes;
   lay_out(sizes);
-  Memory memory = engine_.searchers().take(checkpoint_)->borrow(sizes.used());
+  Memory memory = engine_.searchers(/*short_sweep=*/true).take(checkpoint_)->borrow(sizes.used());
   BumpAllocator block(memory.get());
   const Destination destination = lay_out(block);
   engine_.run(*job_, {&destination, 1}, checkpoint_);
@@ -164,7 +164,12 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& ra
     for (uint32_t i = 0; i <= count; ++i) offsets[i] = offsets_[first + i] - offsets_[first];
     sweep.exclusions = {keys, offsets};
   }
-  if (const auto bad = engine_.searchers().take(checkpoint_)->sweep(sweep)) {
+  // A row is read once for about every eight queries.
+  const double work =
+      double(range.last - range.first) * table_->work_per_id(false) * ((count + 7) / 8);
+  const ReadCosts costs = engine_.backend().read_costs();
+  const bool is_short = work * (1 + table_->on_host() * costs.bus_byte) <= costs.slice_bytes / 4;
+  if (const auto bad = engine_.searchers(is_short).take(checkpoint_)->sweep(sweep)) {
     throw InvalidRequest(
         concat("table ", quote(table_->name()), ": query ", first + *bad,
                " is not finite: it holds NaN, inf or a value out of range for "

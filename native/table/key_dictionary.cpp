@@ -84,10 +84,10 @@ void KeyDictionary::find(const StringList& texts, const int64_t* hashes, int64_t
 }
 
 void KeyDictionary::add(const StringList& texts, const int64_t* hashes, int64_t* keys,
-                        std::vector<uint32_t>& added) {
+                        std::vector<uint32_t>& added, const std::atomic<bool>& withdrawn) {
   // Reserve first, so that a failed allocation cannot leave a string added but not listed.
   added.reserve(added.size() + std::count(keys, keys + texts.size(), kAbsent));
-  for (size_t first = 0; first < texts.size(); first += kStringsPerLock) {
+  for (size_t first = 0; first < texts.size() && !withdrawn; first += kStringsPerLock) {
     const size_t last = std::min(first + kStringsPerLock, texts.size());
     const size_t absent = std::count(keys + first, keys + last, kAbsent);
     if (!absent) continue;
@@ -107,9 +107,8 @@ void KeyDictionary::add(const StringList& texts, const int64_t* hashes, int64_t*
 
 // The larger hash table is built without the lock, so that reads continue meanwhile.
 void KeyDictionary::reserve(size_t more) {
-  const size_t needed = used_buckets_ + more;
-  if (needed * 4 < buckets_.size() * 3) return;
-  Buckets larger(needed * 2, &host_);
+  if (!would_grow(more)) return;
+  Buckets larger((used_buckets_ + more) * 2, &host_);
   for (const Bucket& bucket : buckets_) {
     if (bucket.key != kAbsent) larger[probe(larger, bucket.hash)] = bucket;
   }

@@ -36,9 +36,13 @@ class KeyDictionary {
   // Replaces each kAbsent in `keys` with the key of its string, if the string is present.
   void find(const StringList& texts, const int64_t* hashes, int64_t* keys) const;
   // Replaces each kAbsent in `keys`, adding the string if necessary, and appends the positions of
-  // the added strings to `added`. Throws std::bad_alloc if the host has no room.
+  // the added strings to `added`. Throws std::bad_alloc if the host has no room. It leaves the
+  // remaining strings out once `withdrawn` is true.
   void add(const StringList& texts, const int64_t* hashes, int64_t* keys,
-           std::vector<uint32_t>& added);
+           std::vector<uint32_t>& added, const std::atomic<bool>& withdrawn = false);
+  // Returns whether adding this many strings would rebuild the hash table, which is slow. No `add`
+  // may be running.
+  bool would_grow(size_t more) const { return (used_buckets_ + more) * 4 >= buckets_.size() * 3; }
   // Erases the strings at these positions, and ignores any that are absent.
   void erase(const StringList& texts, const int64_t* hashes, std::span<const uint32_t> positions);
   int64_t find(std::string_view text) const;

@@ -33,7 +33,7 @@ KeyIndex::Storage KeyIndex::lay_out(uint64_t keys, BumpAllocator block) {
 
 size_t KeyIndex::bytes_for(uint64_t keys) { return lay_out(keys, BumpAllocator()).bytes; }
 
-bool KeyIndex::stage(uint64_t keys) {
+bool KeyIndex::stage(uint64_t keys, const Checkpoint& checkpoint) {
   if (keys <= current_.room) return true;
   Memory block = backend_.allocate(bytes_for(keys), Placement::kDevice);
   if (!block) return false;
@@ -46,7 +46,13 @@ bool KeyIndex::stage(uint64_t keys) {
   backend_.copy(to.free_slots, from.free_slots, current_.room * sizeof *to.free_slots,
                 Placement::kDevice);
   backend_.copy(to.size, from.size, sizeof *to.size, Placement::kDevice);
-  backend_.rehash(from, to);
+  // Moving a key costs about as much as reading a few cache lines.
+  const size_t step = backend_.read_costs().slice_bytes / 256;
+  for (size_t at = 0; at < from.cell_count; at += step) {
+    checkpoint();
+    backend_.rehash({.cells = from.cells + at, .cell_count = std::min(step, from.cell_count - at)},
+                    to);
+  }
   return true;
 }
 

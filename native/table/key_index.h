@@ -20,7 +20,7 @@ class KeyIndex {
 
   // Builds a larger index beside the current one, if that is too small for `keys`. It returns false
   // if there is no memory.
-  bool stage(uint64_t keys);
+  bool stage(uint64_t keys, const Checkpoint& checkpoint);
   void commit();
   void clean_up() { other_ = {}; }
 

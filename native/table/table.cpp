@@ -90,7 +90,7 @@ void Table::stage(const CapacityDemand& demand, bool overallocate, const Checkpo
     }
     stage_array(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + memory_advice(),
                 checkpoint);
-    if (!index_.stage(keys)) {
+    if (!index_.stage(keys, checkpoint)) {
       reject(KeyIndex::bytes_for(keys), "index", Placement::kDevice,
              concat("delete keys, ", cache_bytes() ? "use a smaller cache_bytes, " : "",
                     "or drop a table"));
@@ -107,8 +107,11 @@ void Table::stage(const CapacityDemand& demand, bool overallocate, const Checkpo
                   checkpoint);
   // Only the first allocation is filled. Later, a slot's state is initialised when a key takes the
   // slot.
-  if (first_state && staged_slots_) {
-    backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial,
+  const size_t count = first_state ? staged_slots_ * kept.per_slot : 0;
+  const size_t step = backend_.read_costs().slice_bytes / sizeof(float);
+  for (size_t at = 0; at < count; at += step) {
+    checkpoint();
+    backend_.fill(reinterpret_cast<float*>(data) + at, std::min(step, count - at), kept.initial,
                   settings_.placement);
   }
 }

@@ -14,7 +14,7 @@ import hotrows_server
 from examples.local_server import LocalServer
 from hotrows import SGD, Lookup, Normal, Pool, Put, Update
 from hotrows_server._engine.memory_cap import HEADROOM_BYTES
-from support import connect, engine_of, make, metric, on_lane, until
+from support import connect, counts_of, engine_of, make, metric, on_lane, until
 
 ONES = np.ones((1, WIDE_DIM), np.float32)
 
@@ -85,6 +85,52 @@ def test_writes_and_exports_pass_a_large_write_to_another_table(local, threads):
         assert other.to_numpy()[1] == passed
         passed += 1
     assert passed > 3 and large.result() and len(keyed) == keys.size
+
+
+def test_small_requests_pass_three_huge_writes_and_all_that_waits_for_those(device, local, threads):
+    if device == "cuda":
+        pytest.skip("a GPU applies any write within milliseconds")
+    # A loaded table has no spare slot, so any put to it might make it grow.
+    full = local.load("full", np.ones((10, 1), np.float32), keys=np.arange(10))
+    tables = [local.create_table(name, dim=WIDE_DIM, num_rows=16) for name in "xyz"]
+    bag = np.arange(2**19)[None] % 16
+    huge = [threads.submit(local.write, [Pool(t.name, bag).backward(ONES)]) for t in tables]
+    until(lambda: all(counts_of(local, table)["steps"] for table in tables))  # They are applying.
+    waiting = [threads.submit(tables[0].to_numpy), threads.submit(local.load, "new", ONES)]
+    until(lambda: engine_of(local).queued == 5)
+    full.put([3], [[7]])
+    assert full.to_numpy()[1][3] == 7
+    assert not any(each.done() for each in huge)
+    assert not any(each.exception() for each in huge + waiting)
+
+
+def test_a_write_that_may_rebuild_a_dictionary_shares_no_batch_with_other_tables(local, threads):
+    other, engine = make(local, [[0]]), engine_of(local)
+    words = local.create_table("words", dim=1, key_type="string")
+    batches_with_spare_slots = set()
+    for first in range(0, 20_000, 100):
+        before = counts_of(local, words), sum(engine.stats(True)["batch_requests"][1])
+        keys = [str(n) for n in range(first, first + 100)]
+        engine.begin_write_barrier(60)
+        puts = [threads.submit(words.put, keys, np.ones((100, 1)))]
+        puts.append(threads.submit(other.put, [0], [[1]]))
+        until(lambda: engine.queued == 2)
+        engine.end_write_barrier()
+        assert all(put.result() for put in puts)
+        if all(
+            counts_of(local, words)[part] == before[0][part]
+            for part in ("row_bytes", "index_bytes")
+        ):
+            batches_with_spare_slots.add(sum(engine.stats(True)["batch_requests"][1]) - before[1])
+    assert batches_with_spare_slots == {1, 2}
+
+
+def test_a_stopping_engine_grows_no_table(local):
+    table = local.create_table("T", dim=8, num_rows=1000, optimizer=hotrows.Adam())
+    engine_of(local).stop_growing()
+    with pytest.raises(hotrows.Unavailable, match="stopping"):
+        table.update([0], np.ones((1, 8)))
+    assert table.info().state_bytes == 0 and table.put([0], np.ones((1, 8)))
 
 
 def test_large_writes_that_fit_only_one_at_a_time_all_succeed(local, threads):

@@ -121,6 +121,7 @@ class _Directory:
     def __init__(self, files):
         self.cached = {name: _File(contents) for name, contents in files.items()}
         self._durable, self._pending = dict(self.cached), []
+        self._unlinked = {}
 
     def _link(self, links):
         _relink(self.cached, links)
@@ -133,7 +134,10 @@ class _Directory:
         elif call is Call.RENAME:
             self._link({name: None, record.data.decode(): self.cached[name]})
         elif call is Call.UNLINK:
+            self._unlinked[f"{name} (deleted)"] = self.cached.get(name)
             self._link({name: None})
+        elif name in self._unlinked:  # Such a file is freed in steps, and a cut may bring it back.
+            self._unlinked[name].change(record)
         elif call is not Call.SYNC:
             self.cached[name].change(record)
         elif name != ".":

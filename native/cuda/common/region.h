@@ -5,8 +5,8 @@
 
 namespace hotrows::cuda {
 
-// Does `Backend::reserve` on the GPU or in pinned host memory. It returns null if the driver does
-// not support that, or has no addresses left.
+// Reserves addresses on the GPU or in pinned host memory, as `Backend::reserve` describes. It
+// returns null if the driver does not support that, or has no addresses left.
 std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement,
                                        std::optional<size_t> bytes);
 

@@ -196,6 +196,7 @@ class _Owner:
         if not self._store.ready:
             self._store.catalog.stopping.set()
         await self._drain_calls(seconds)
+        self._store.engine.stop_growing()
         await self._dispatcher.close()
 
     async def _drain_calls(self, seconds: float) -> None:

@@ -5,7 +5,7 @@ Reads continue in either case.
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from hotrows_server import _native
 from hotrows_server._store.entry import TableEntry
@@ -48,9 +48,9 @@ class FrozenTables(contextlib.AbstractContextManager["FrozenTables"]):
 
 @contextlib.contextmanager
 def frozen(
-    engine: _native.Engine, entries: Iterable[TableEntry], timeout: float = math.inf
+    engine: _native.Engine, entries: Collection[TableEntry], timeout: float = math.inf
 ) -> Iterator[int]:
     """Keep these tables unchanged during the body, and yield a version that they have reached."""
     with FrozenTables() as tables:
         tables.freeze(entries)
-        yield engine.wait_for_frozen(timeout)
+        yield engine.wait_for_frozen([entry.table for entry in entries], timeout)

@@ -62,13 +62,11 @@ void add_chunks(const ReadPart& part, std::vector<Task>& tasks) {
 
 // `CpuStream` runs a batch as tasks, in any order. The stream's own threads take tasks of any size,
 // so that batches overlap as they do on a GPU. The thread that polls `done` takes the light ones,
-// so a small batch needs no second thread. It takes none of a large read, which would delay small
-// ones.
+// so a small batch needs no second thread.
 class CpuStream final : public Stream {
  public:
-  explicit CpuStream(StreamKind kind)
-      : light_work_(kind == StreamKind::kLargeReads ? 0 : kLightWork) {
-    const unsigned threads = light_work_ ? 1 : std::max(cpu::half_of_the_cores(), 2u);
+  explicit CpuStream(StreamKind kind) {
+    const unsigned threads = kind == StreamKind::kLargeReads ? cpu::half_of_the_cores() : 1;
     while (threads_.size() < threads)
       threads_.emplace_back([this](std::stop_token stop) { serve(stop); });
   }
@@ -124,7 +122,7 @@ class CpuStream final : public Stream {
 
   bool done() override {
     std::unique_lock lock(mutex_);
-    for (size_t work = 0; next_ < tasks_.size() && (work += tasks_[next_].work) <= light_work_;) {
+    for (size_t work = 0; next_ < tasks_.size() && (work += tasks_[next_].work) <= kLightWork;) {
       run_next(lock);
     }
     return unfinished_ == 0;
@@ -138,7 +136,7 @@ class CpuStream final : public Stream {
     tasks_ = std::move(tasks);
     next_ = 0;
     unfinished_ = tasks_.size();
-    if (work > light_work_) wake_.notify_all();
+    if (work > kLightWork) wake_.notify_all();
   }
 
   void run_next(std::unique_lock<std::mutex>& lock) {
@@ -154,7 +152,6 @@ class CpuStream final : public Stream {
     while (wake_.wait(lock, stop, [&] { return next_ < tasks_.size(); })) run_next(lock);
   }
 
-  const size_t light_work_;
   std::vector<cpu::Prepared> prepared_;
   size_t write_work_ = 0;
 

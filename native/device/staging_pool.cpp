@@ -7,8 +7,7 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kSmallestBlock = 4096;
-// This has room for one message of the largest default size, beside the blocks of small requests.
-constexpr size_t kMaxIdleBytes = size_t{320} << 20;
+constexpr size_t kMaxIdleBytes = size_t{256} << 20;
 
 int size_class_of(size_t bytes) { return std::bit_width(std::max(bytes, kSmallestBlock) - 1); }
 

@@ -21,9 +21,19 @@ class FakeProxy(grpc.GenericRpcHandler):
     def __init__(self, channel):
         self._channel = channel
         self.cuts, self.cut_count, self.has_upstream = lambda method, size: False, 0, True
+        self.http_status = None
+
+    def answer_as_http(self, method, context):
+        """End a call with the words that gRPC has for an HTTP error page, at its least helpful."""
+        if method.endswith("/GetShard"):
+            details = f"Received http2 header with status: {self.http_status}"
+            context.abort(grpc.StatusCode.UNAVAILABLE, details)
+        context.abort(grpc.StatusCode.INTERNAL, "Stream removed (Data frame with END_STREAM flag)")
 
     def service(self, details):
         def forward(requests, context):
+            if self.http_status:
+                self.answer_as_http(details.method, context)
             if not self.has_upstream:
                 context.set_trailing_metadata([SERVER_HEADER])
                 context.abort(grpc.StatusCode.UNAVAILABLE, "no healthy upstream")
@@ -102,6 +112,16 @@ def test_a_proxy_with_no_server_behind_it_is_named(proxied):
     proxy, db, _ = proxied
     proxy.has_upstream = False
     with pytest.raises(hotrows.Unavailable, match=r"no healthy upstream.*proxy \(envoy\) gave"):
+        db.tables(timeout=1)
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(502, "502.*a proxy gave that answer"), (403, "HTTP status 403")]
+)
+def test_an_http_status_is_named_even_if_grpc_loses_it_on_a_stream(proxied, status, message):
+    proxy, db, _ = proxied
+    proxy.http_status = status
+    with pytest.raises(hotrows.Unavailable, match=message):
         db.tables(timeout=1)
 
 

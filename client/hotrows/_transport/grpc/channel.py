@@ -175,7 +175,7 @@ class Channel(ABC):
             self.monitor.check_openings()
             headers = dict(tuple(await stream.headers(until) or ()))
             if protocol.LIMIT_HEADER not in headers:
-                raise await stream.failure(until)
+                raise await self._why_not_open(stream, until)
             stream.used_at = connection.heard_at = time.monotonic()
             if accept is not None:
                 accept(headers)
@@ -196,6 +196,20 @@ class Channel(ABC):
         stream.knows_features = protocol.FEATURES_HEADER in headers
         stream.proxy = proxy_in(headers)
         return headers.get(protocol.LANE_HEADER)
+
+    async def _why_not_open(self, stream: Stream, deadline: float) -> CallFailed:
+        """Return why a stream ended without the server's headers.
+
+        When a proxy answers a stream with an error page, gRPC sometimes reports only that the
+        stream was removed. For a unary call, it reports the page's HTTP status.
+        """
+        failure = await stream.failure(deadline)
+        if failure.status == "INTERNAL" and not failure.rejection:
+            try:
+                await self.unary(rpcs.GET_SHARD, b"", deadline)
+            except CallFailed as unary_failure:
+                return failure if unary_failure.rejection else unary_failure
+        return failure
 
     def register(self, stream: Stream, offer: str | None) -> None:
         """Record which server a new stream for requests leads to, and accept its offer of lanes."""

@@ -51,8 +51,10 @@ def test_another_calls_timeout_does_not_end_a_slow_transfer(
     call = (table.put, IDS, ROWS) if direction == "sent_bytes" else (table.lookup, IDS)
     transfer = threads.submit(*call)
     until(lambda: getattr(network, direction) > 50_000)
+    network.delay = 0.5  # Without this, the call could be answered between two pieces of data.
     with pytest.raises(hotrows.Timeout):
         db.tables(timeout=0.002)
+    network.delay = 0
     assert db.tables() == ["T"]
     transfer.result()
     assert getattr(network, direction) < 1.1 * ROWS.nbytes

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import multiprocessing
+import socket
 import sys
 
 import pytest
@@ -22,6 +23,10 @@ CALLS = {
     "admin": lambda db, table, **limit: db.tables(**limit),
     "load": lambda db, table, **limit: db.load("L", T, replace=True, **limit),
 }
+
+
+def channel_of(db):
+    return next(iter(getattr(db, "_body", db)._transport._connection.channels._open.values()))
 
 
 def fill_pools(db, table, threads):
@@ -74,6 +79,19 @@ def test_a_small_write_with_enough_time_survives_the_silence(server, network, ac
     assert table[0].tolist() == [1]
 
 
+@pytest.mark.parametrize("kind", ["lane", "aio_lane"])
+def test_a_write_whose_lane_has_ended_is_not_risked_on_an_old_stream(server, network, across):
+    table = make(db := across(server))
+    until(lambda: table[0].any() and db.transport == "lane" and channel_of(db).lanes._idle)
+    # A server has died in this way if its lanes show that before gRPC does.
+    network.down = True
+    network.silence()
+    for lane in channel_of(db).lanes._idle:
+        lane.socket.shutdown(socket.SHUT_RD)
+    with pytest.raises(hotrows.Timeout, match="nothing changed"):
+        table.put([0], [[9, 9]], timeout=SHORT)
+
+
 @pytest.mark.parametrize("kind", ["aio", "aio_lane"])
 def test_a_call_that_asyncio_cancels_counts_as_the_first(server, network, across, threads):
     table = make(db := across(server))
@@ -110,7 +128,7 @@ def test_the_first_call_after_an_outage_works(server, network, across):
 @pytest.mark.parametrize("kind", ["grpc", "aio"])
 def test_later_calls_do_not_wait_for_the_first_to_fail(server, network, across, threads):
     table = make(db := across(server))
-    channel = next(iter(getattr(db, "_body", db)._transport._connection.channels._open.values()))
+    channel = channel_of(db)
     network.silence()
     first = threads.submit(table.lookup, [0], timeout=60)
     until(lambda: not channel.idle._streams)

@@ -161,6 +161,9 @@ class Channel(ABC):
         self.servers = KnownServers()
         self._credentials = endpoint.metadata
         self.idle = IdleStreams()
+        # gRPC may not have noticed yet that the server is gone. A write on an old stream would then
+        # have an unknown outcome, whereas nothing is sent on a new one until the server answers.
+        lanes.on_lane_ended = self.idle.cancel
         self.backoff = Backoff()
         self._connections: set[Http2Connection] = set()
         self.connection = self.connect()  # New calls use this one. The monitor may replace it.

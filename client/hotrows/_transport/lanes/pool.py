@@ -41,6 +41,8 @@ class LanePool:
         """False from a stream's end to the next gRPC reply, since the server may have changed."""
         self.max_request_bytes = -1
         """The size of the largest request that the server accepts, or -1 if it offers no lanes."""
+        self.on_lane_ended: Callable[[], None] = lambda: None
+        """`take` calls this when the other end has closed a lane."""
         try:
             self._dialler = Dialler(endpoint)
         except NoLane as why:
@@ -104,6 +106,7 @@ class LanePool:
         # A write that is sent on a dead lane, or too late, would have an unknown outcome.
         if lane.has_ended():
             self.discard(lane, everything=True)
+            self.on_lane_ended()
         elif time.monotonic() >= deadline:
             self.put_back(lane)
         else:

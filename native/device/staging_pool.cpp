@@ -7,7 +7,9 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kSmallestBlock = 4096;
-constexpr size_t kMaxIdleBytes = size_t{256} << 20;
+// This keeps a block for a message of the default limit, 256 MiB, beside the smaller blocks.
+// Pinning and unpinning such a block for each request would delay the others.
+constexpr size_t kMaxIdleBytes = size_t{320} << 20;
 
 int size_class_of(size_t bytes) { return std::bit_width(std::max(bytes, kSmallestBlock) - 1); }
 

@@ -191,10 +191,10 @@ def test_requests_that_never_finish_arriving_are_bounded(server, table):
         for client in range(1, 201):  # They announce over 6 GiB, in sizes that round up worst.
             header = head(32 * MIB + 1, client=client)
             stack.enter_context(raw_lane(offer)).sendall(header + bytes(100))
-            assert metric(server, "hotrows_staging_bytes") <= 2 * limit + 256 * MIB
+            assert metric(server, "hotrows_staging_bytes") <= 2 * limit + 320 * MIB
         until(lambda: cut(server, "stalled") > before)
         assert table.pool(np.ones((1, 400_000), int), mode="mean").rows.tolist() == [[3, 4]]
-    until(lambda: metric(server, "hotrows_staging_bytes") <= 256 * MIB)
+    until(lambda: metric(server, "hotrows_staging_bytes") <= 320 * MIB)
 
 
 def test_thousands_of_idle_lanes_need_no_threads(server, table):

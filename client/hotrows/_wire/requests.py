@@ -76,6 +76,8 @@ _OP_FIELDS = {
     DELETE: pb.WriteOp.DELETE_FIELD_NUMBER,
 }
 _COPY_UP_TO = 16_384  # Up to this many bytes, a copy is faster than a view.
+# The server uses a pool's ids without a copy if they take at least this many bytes, and are aligned.
+_ALIGN_POOLS_FROM = 1 << 20
 
 
 class FirstAttempt(NamedTuple):
@@ -180,7 +182,26 @@ def _op_header(field: int, member: int, size: int) -> bytes:
     return _header(field, len(header) + size) + header
 
 
-def _op(plan: Plan, field: int) -> Parts:
+def _aligned_op_header(
+    field: int, member: int, options: bytes, ids_header: bytes, rest: int, offset: int = 0
+) -> bytes:
+    """Return an op up to the data of its ids. The op starts at `offset`, and has `rest` more bytes.
+
+    It is padded until the ids are 8-byte aligned, so that the server can read them from a lane
+    without a copy.
+    """
+    pad = 0
+    while True:  # The padding can make a length take one more byte.
+        # Protobuf merges this Tensor, which has only padding, with the one that follows.
+        fields = options + _bytes_field(_IDS, _bytes_field(_PADDING, bytes(pad))) + ids_header
+        header = _op_header(field, member, len(fields) + rest) + fields
+        if not (missing := -(offset + len(header)) % 8):
+            return header
+        pad += missing
+
+
+def _op(plan: Plan, field: int, earlier: Parts) -> Parts:
+    """Return an op that follows the `earlier` parts of its message."""
     options = _tables_and_options(plan.tables or plan.table, plan.missing, plan.dtype, plan.stamp)
     parts = [options, *_tensor(_IDS, plan.ids)]
     if plan.mode is not None:
@@ -192,7 +213,11 @@ def _op(plan: Plan, field: int) -> Parts:
     if plan.lr is not None:
         parts.append(_DOUBLE(_LR_TAG, plan.lr))
     member = _FEATURES if plan.tables else _OP_FIELDS[plan.kind]
-    parts[0] = _op_header(field, member, sum(map(len, parts))) + options
+    if len(parts[2]) >= _ALIGN_POOLS_FROM and plan.kind == POOL and type(plan.ids) is not Strings:
+        rest, offset = sum(map(len, parts[2:])), sum(map(len, earlier))
+        parts[:2] = [_aligned_op_header(field, member, options, bytes(parts[1]), rest, offset)]
+    else:
+        parts[0] = _op_header(field, member, sum(map(len, parts))) + options
     return parts
 
 
@@ -206,20 +231,10 @@ def _lookup_header(
     shape: tuple[int, ...],
     field: int,
 ) -> bytes:
-    """Return a lookup up to the data of its ids, which are the rest of it.
-
-    It is padded until the ids are 8-byte aligned, so that the server can read them from a lane
-    without a copy.
-    """
+    """Return a lookup up to the data of its ids, which are the rest of it."""
     options = _tables_and_options(table, missing, dtype, stamp)
-    ids, size, pad = _tensor_header(_IDS, ids_dtype, shape), 8 * math.prod(shape), 0
-    while True:
-        # Protobuf merges this Tensor, which has only padding, with the one that follows.
-        fields = options + _bytes_field(_IDS, _bytes_field(_PADDING, bytes(pad))) + ids
-        header = _op_header(field, _OP_FIELDS[LOOKUP], len(fields) + size) + fields
-        if not len(header) % 8:
-            return header
-        pad += -len(header) % 8
+    ids_header = _tensor_header(_IDS, ids_dtype, shape)
+    return _aligned_op_header(field, _OP_FIELDS[LOOKUP], options, ids_header, 8 * math.prod(shape))
 
 
 def encode_ops(plans: list[Plan], field: int = _OPS) -> tuple[Parts, int]:
@@ -233,7 +248,7 @@ def encode_ops(plans: list[Plan], field: int = _OPS) -> tuple[Parts, int]:
             )
             parts += header, ids.tobytes() if ids.nbytes <= _COPY_UP_TO else _view(ids)
         else:
-            parts += _op(plan, field)
+            parts += _op(plan, field, parts)
     return parts, sum(map(len, parts))
 
 

@@ -177,7 +177,7 @@ class CpuBackend final : public Backend {
   }
   DeviceMemory physical_memory() const override { return host_memory(); }
   bool shares_host_memory() const override { return true; }
-  ReadCosts read_costs() const override {
+  DeviceCosts costs() const override {
     return {.slice_bytes = size_t{64} << 20, .bus_byte = 0, .initial_byte = 32};
   }
 

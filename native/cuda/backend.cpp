@@ -116,7 +116,7 @@ class CudaBackend final : public Backend {
   DeviceMemory physical_memory() const override { return device_.memory(); }
   void release_cached() override { device_.release_scratch(); }
   bool shares_host_memory() const override { return false; }
-  ReadCosts read_costs() const override {
+  DeviceCosts costs() const override {
     return {.slice_bytes = size_t{1} << 30, .bus_byte = 16, .initial_byte = 4};
   }
 

@@ -35,8 +35,8 @@ struct Refill {
 // A `StreamKind` says what a stream runs. Small batches get the device before large ones do.
 enum class StreamKind { kSmallReads, kLargeReads, kSmallWrites, kLargeWrites };
 
-// `ReadCosts` describes a device's speed. Work is measured in bytes of the device's own memory.
-struct ReadCosts {
+// `DeviceCosts` describes a device's speed. Work is measured in bytes of the device's own memory.
+struct DeviceCosts {
   size_t slice_bytes;     // Long work is divided into slices of about this size.
   uint32_t bus_byte;      // This is the extra work of a byte that is in the host's memory.
   uint32_t initial_byte;  // This is the extra work of a byte of a random initial row.
@@ -87,7 +87,7 @@ class Backend {
   const std::shared_ptr<MemoryBudget>& budget() const { return shared_budget_; }
   // Returns whether kernels can write to any host memory, and not only to staging memory.
   virtual bool shares_host_memory() const = 0;
-  virtual ReadCosts read_costs() const = 0;
+  virtual DeviceCosts costs() const = 0;
 
   // Both functions return null if there is no room. Staging memory is host memory that kernels can
   // read and write; with a GPU it is pinned.

@@ -8,7 +8,7 @@ SearcherPool::SearcherPool(Backend& backend, size_t count) : searchers_(count) {
 
 SearcherPool::Lease SearcherPool::take(const Checkpoint& checkpoint) {
   std::unique_lock lock(mutex_);
-  const auto place = waiting_.insert(waiting_.end(), &checkpoint);
+  const auto place = waiting_.emplace(waiting_.end());
   const auto leave_queue = [&] {
     waiting_.erase(place);
     changed_.notify_all();

@@ -3,6 +3,7 @@
 
 #include <condition_variable>
 #include <list>
+#include <variant>
 
 #include "device/backend.h"
 
@@ -23,7 +24,7 @@ class SearcherPool {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Searcher*> idle_;
-  std::list<const Checkpoint*> waiting_;
+  std::list<std::monostate> waiting_;  // Each waiting thread holds its place in this queue.
 };
 
 }  // namespace hotrows

@@ -33,18 +33,11 @@ void count_running(const Job& job, int change) {
   }
 }
 
-// A long read that has started keeps its tables even if they are replaced, so that frequent
-// releases cannot keep it from finishing.
-std::exception_ptr reason_not_to_continue(const Job& job, Clock::time_point now) {
-  if (!job.started()) return reason_not_to_start(job, now);
-  return job.abandoned(now) ? timed_out(job) : nullptr;
-}
-
 }  // namespace
 
 ReadScheduler::ReadScheduler(Backend& backend, JobTracker& tracker, const Versions& versions,
                              WriteScheduler& writes)
-    : tracker_(tracker), versions_(versions), writes_(writes), costs_(backend.read_costs()) {
+    : tracker_(tracker), versions_(versions), writes_(writes), costs_(backend.costs()) {
   for (size_t i = 0; i < batches_.size(); ++i) {
     batches_[i].stream =
         backend.make_stream(i < kSmallStreams ? StreamKind::kSmallReads : StreamKind::kLargeReads);
@@ -112,10 +105,7 @@ bool ReadScheduler::start_batch(Batch& batch, Queue& queue) {
     const bool full = !batch.jobs.empty() && (job->large() || work + job->work > kSmallWork ||
                                               batch.jobs.size() == kMaxBatchJobs);
     if (full || paused(*job)) return false;
-    if (auto error = reason_not_to_continue(*job, now)) {
-      fail(*job, std::move(error));
-      return true;
-    }
+    if (fail_if_abandoned(*job, now)) return true;
     if (!job->started()) {
       job->times.started = now;
       job->version = version;
@@ -202,15 +192,20 @@ void ReadScheduler::fail(Job& job, std::exception_ptr error) {
   tracker_.fail(job, std::move(error));
 }
 
+// Ends a queued job if it may no longer run, and returns whether it did so. A long read that has
+// started keeps its tables even if they are replaced, so that frequent releases cannot keep it from
+// finishing.
+bool ReadScheduler::fail_if_abandoned(Job& job, Clock::time_point now) {
+  if (job.started() && !job.abandoned(now)) return false;
+  auto error = job.started() ? timed_out(job) : reason_not_to_start(job, now);
+  if (!error) return false;
+  fail(job, std::move(error));
+  return true;
+}
+
 void ReadScheduler::drop_abandoned(Clock::time_point now) {
-  for (Queue* queue : {&without_holds_, &with_holds_, &small_, &large_}) {
-    std::erase_if(*queue, [&](Job* job) {
-      auto error = reason_not_to_continue(*job, now);
-      if (!error) return false;
-      fail(*job, std::move(error));
-      return true;
-    });
-  }
+  for (Queue* queue : {&without_holds_, &with_holds_, &small_, &large_})
+    std::erase_if(*queue, [&](Job* job) { return fail_if_abandoned(*job, now); });
   for (Batch& batch : std::span(batches_).subspan(kSmallStreams)) {
     if (!batch.jobs.empty() && batch.jobs[0]->abandoned(now)) batch.jobs[0]->withdrawn = true;
   }

@@ -52,11 +52,12 @@ class ReadScheduler {
   void finish_batch(Batch& batch);
   void release(Job& job);
   void fail(Job& job, std::exception_ptr error);
+  bool fail_if_abandoned(Job& job, Clock::time_point now);
 
   JobTracker& tracker_;
   const Versions& versions_;
   WriteScheduler& writes_;
-  const ReadCosts costs_;
+  const DeviceCosts costs_;
   std::array<Batch, 5> batches_;  // The first kSmallStreams of these take the small reads.
   // A job that needs holds waits in `without_holds_` for earlier writes to start, and then in
   // `with_holds_` for them to finish. It then joins the other reads in one of the last two queues.

@@ -25,10 +25,12 @@ bool slow_to_launch(const Job* job) {
 }  // namespace
 
 WritePipeline::WritePipeline(Backend& backend, StreamKind kind, JobTracker& tracker,
-                             Versions& versions, WriteDedup& write_dedup)
+                             Versions& versions, WriteDedup& write_dedup,
+                             const std::atomic<bool>& stops_growing)
     : tracker_(tracker),
       versions_(versions),
       write_dedup_(write_dedup),
+      stops_growing_(stops_growing),
       takes_small_writes_(kind == StreamKind::kSmallWrites),
       stream_(backend.make_stream(kind)) {}
 

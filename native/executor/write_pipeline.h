@@ -27,8 +27,9 @@ class WritePipeline {
     std::vector<Refill> refills;
   };
 
+  // Growth fails once `stops_growing` is set.
   WritePipeline(Backend& backend, StreamKind kind, JobTracker& tracker, Versions& versions,
-                WriteDedup& write_dedup);
+                WriteDedup& write_dedup, const std::atomic<bool>& stops_growing);
 
   bool idle() const { return phase_ == Phase::kIdle; }
   std::span<Job* const> jobs() const { return batch_.jobs; }
@@ -44,8 +45,6 @@ class WritePipeline {
   bool pause_reads_and_apply();
   // Stops preparing the writes that are past their deadlines.
   void withdraw_expired(Clock::time_point now);
-  // Makes the current and all later growth fail. Any thread may call this.
-  void stop_growing() { stops_growing_ = true; }
   // Returns the writes of a batch that failed as a whole. They must be run again one at a time, so
   // that only those that cause the error are rejected.
   std::vector<Job*> take_retries() { return std::exchange(retries_, {}); }
@@ -86,6 +85,7 @@ class WritePipeline {
   JobTracker& tracker_;
   Versions& versions_;
   WriteDedup& write_dedup_;
+  const std::atomic<bool>& stops_growing_;
   const bool takes_small_writes_;
   const std::unique_ptr<Stream> stream_;
 
@@ -96,7 +96,6 @@ class WritePipeline {
   TableGrowth growth_;
   StringChanges string_changes_;
   bool grows_ = false, logged_ = false;
-  std::atomic<bool> stops_growing_{false};
   std::atomic<uint64_t> first_version_{0};  // This is 0 until the batch has its versions.
   // `started_` moves forward by the time that the batch waits, which is not time on the device.
   Clock::time_point started_, waiting_since_;

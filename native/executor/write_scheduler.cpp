@@ -94,7 +94,8 @@ WriteScheduler::WriteScheduler(Backend& backend, JobTracker& tracker, Versions& 
   for (auto& pipeline : pipelines_) {
     const auto kind =
         &pipeline == &pipelines_[0] ? StreamKind::kSmallWrites : StreamKind::kLargeWrites;
-    pipeline = std::make_unique<WritePipeline>(backend, kind, tracker, versions, write_dedup);
+    pipeline = std::make_unique<WritePipeline>(backend, kind, tracker, versions, write_dedup,
+                                               stops_growing_);
   }
 }
 
@@ -181,10 +182,6 @@ bool WriteScheduler::finish_waits_for_frozen() {
   });
 }
 
-void WriteScheduler::stop_growing() {
-  for (auto& pipeline : pipelines_) pipeline->stop_growing();
-}
-
 // A barrier waits for the running writes, but not for those that are kept in the queue.
 bool WriteScheduler::start_barrier() {
   if (barriers_.empty() || barrier_active_ || std::ranges::any_of(pipelines_, has_versioned_writes))
@@ -238,10 +235,7 @@ void WriteScheduler::fill(BatchBuilder& batch) {
     if (waits_for_barrier(*job, running, batch.small()) || frozen(*job) || any_table(*job, held))
       return false;
     // This comes second, because a switch may replace a table and end its barrier at any time.
-    if (auto error = reason_not_to_start(*job, now)) {
-      tracker_.fail(*job, std::move(error));
-      return true;
-    }
+    if (fail_if_abandoned(*job, now)) return true;
     if (any_table(*job, taken) || duplicate_is_running(*job, batch) || !batch.accepts(*job) ||
         (job->large() && !running.admits_large)) {
       for (const Step& step : job->steps) step.table->access.skipped_in_scan = scans_;
@@ -290,15 +284,17 @@ bool WriteScheduler::answer_duplicate(Job& job) try {
   return true;
 }
 
+// Ends a queued job if it may no longer run, and returns whether it did so.
+bool WriteScheduler::fail_if_abandoned(Job& job, Clock::time_point now) {
+  auto error = reason_not_to_start(job, now);
+  if (!error) return false;
+  tracker_.fail(job, std::move(error));
+  return true;
+}
+
 void WriteScheduler::drop_abandoned(Clock::time_point now) {
-  for (std::deque<Job*>* queue : {&queue_, &barriers_, &waiting_for_frozen_}) {
-    std::erase_if(*queue, [&](Job* job) {
-      auto error = reason_not_to_start(*job, now);
-      if (!error) return false;
-      tracker_.fail(*job, std::move(error));
-      return true;
-    });
-  }
+  for (std::deque<Job*>* queue : {&queue_, &barriers_, &waiting_for_frozen_})
+    std::erase_if(*queue, [&](Job* job) { return fail_if_abandoned(*job, now); });
   for (auto& pipeline : pipelines_) pipeline->withdraw_expired(now);
 }
 

@@ -15,8 +15,9 @@ namespace hotrows {
 // Large writes may not take all of those pipelines.
 //
 // A write stays in the queue while one of its tables is frozen, or is held by a long read or a
-// search. There it can still time out or be withdrawn, and other writes overtake it. Apart from
-// that, the writes to a table start in the order in which they arrived.
+// search, and while it waits for a barrier. There it can still time out or be withdrawn, and other
+// writes may overtake it. Apart from that, the writes to a table start in the order in which they
+// arrived.
 class WriteScheduler {
  public:
   WriteScheduler(Backend& backend, JobTracker& tracker, Versions& versions,
@@ -40,7 +41,7 @@ class WriteScheduler {
   void drop_abandoned(Clock::time_point now);
   // Any thread may call these two methods.
   void end_barrier() { barrier_active_ = false; }
-  void stop_growing();
+  void stop_growing() { stops_growing_ = true; }  // The current and all later growth then fails.
 
   void wait_until_stopped();
   void fail_all(const std::string& message);
@@ -62,12 +63,14 @@ class WriteScheduler {
   Running describe_running() const;
   bool waits_for_barrier(const Job& job, const Running& running, bool small) const;
   std::vector<Refill> take_refills(std::span<Job* const> jobs);
+  bool fail_if_abandoned(Job& job, Clock::time_point now);
   bool answer_duplicate(Job& job);
   bool duplicate_is_running(const Job& job, const BatchBuilder& batch) const;
 
   JobTracker& tracker_;
   WriteDedup& write_dedup_;
   Versions& versions_;
+  std::atomic<bool> stops_growing_{false};  // The pipelines refer to this, so it outlives them.
   std::array<std::unique_ptr<WritePipeline>, 6> pipelines_;  // The first takes the small writes.
   std::deque<Job*> queue_, barriers_, waiting_for_frozen_;
   std::vector<Refill> refills_;

@@ -57,7 +57,7 @@ void divide_into_segments(Op& op, Job& job, StagingPool& staging) {
 }
 
 // Estimates a part's time on the device, as the bytes that the device could move in that time.
-double cost_of(const ReadPart& part, const ReadCosts& costs) {
+double cost_of(const ReadPart& part, const DeviceCosts& costs) {
   const Op& op = *part.op;
   const RowsView rows = op.table->shape();
   const double ids = part.ids(), results = part.result_bytes();
@@ -68,7 +68,7 @@ double cost_of(const ReadPart& part, const ReadCosts& costs) {
          (op.segments.count ? results * kScratchCost : 0);
 }
 
-double remaining_cost(Job& job, const ReadCosts& costs) {
+double remaining_cost(Job& job, const DeviceCosts& costs) {
   double cost = 0;
   for (size_t i = job.progress.op; i < job.ops.size(); ++i) {
     Op& op = job.ops[i];
@@ -81,7 +81,7 @@ double remaining_cost(Job& job, const ReadCosts& costs) {
 }  // namespace
 
 void plan_read(Job& job, Backend& backend, StagingPool& staging) {
-  const ReadCosts costs = backend.read_costs();
+  const DeviceCosts costs = backend.costs();
   for (Op& op : job.ops) {
     if (op.kind != OpKind::kPool) continue;
     if (op.offsets_on_device && op.may_have_long_bag) download_offsets(op, job, backend, staging);
@@ -94,7 +94,7 @@ void plan_read(Job& job, Backend& backend, StagingPool& staging) {
   }
 }
 
-void add_next_slice(Job& job, const ReadCosts& costs, std::vector<ReadPart>& parts) {
+void add_next_slice(Job& job, const DeviceCosts& costs, std::vector<ReadPart>& parts) {
   auto& [next_op, next_unit, slices] = job.progress;
   ++slices;
   const bool cuts = job.sliced && remaining_cost(job, costs) > kLastSlice * costs.slice_bytes;

@@ -10,6 +10,6 @@ void plan_read(Job& job, Backend& backend, StagingPool& staging);
 
 // Appends the parts of the job's next slice, and advances its `progress`. A job that is not
 // `sliced` has a single slice, with a part for each op.
-void add_next_slice(Job& job, const ReadCosts& costs, std::vector<ReadPart>& parts);
+void add_next_slice(Job& job, const DeviceCosts& costs, std::vector<ReadPart>& parts);
 
 }  // namespace hotrows

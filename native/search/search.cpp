@@ -167,7 +167,7 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& ra
   // A row is read once for about every eight queries.
   const double work =
       double(range.last - range.first) * table_->work_per_id(false) * ((count + 7) / 8);
-  const ReadCosts costs = engine_.backend().read_costs();
+  const DeviceCosts costs = engine_.backend().costs();
   const bool is_short = work * (1 + table_->on_host() * costs.bus_byte) <= costs.slice_bytes / 4;
   if (const auto bad = engine_.searchers(is_short).take(checkpoint_)->sweep(sweep)) {
     throw InvalidRequest(

@@ -47,7 +47,7 @@ bool KeyIndex::stage(uint64_t keys, const Checkpoint& checkpoint) {
                 Placement::kDevice);
   backend_.copy(to.size, from.size, sizeof *to.size, Placement::kDevice);
   // Moving a key costs about as much as reading a few cache lines.
-  const size_t step = backend_.read_costs().slice_bytes / 256;
+  const size_t step = backend_.costs().slice_bytes / 256;
   for (size_t at = 0; at < from.cell_count; at += step) {
     checkpoint();
     backend_.rehash({.cells = from.cells + at, .cell_count = std::min(step, from.cell_count - at)},

@@ -35,7 +35,7 @@ Table::Table(Backend& backend, std::string name, const TableSettings& settings,
 }
 
 void Table::initialise_rows(const Checkpoint& checkpoint) {
-  const ReadCosts costs = backend_.read_costs();
+  const DeviceCosts costs = backend_.costs();
   const size_t byte_cost = 1 + (settings_.init.kind == InitKind::kZeros ? 0 : costs.initial_byte) +
                            (on_host() ? costs.bus_byte : 0);
   // The whole device works on a slice here, so it can be larger than a read's.
@@ -54,8 +54,8 @@ size_t Table::work_per_id(bool computes_absent) const {
   const size_t row_bytes = std::max(shape().row_bytes(), kSectorBytes);
   const size_t work = sizeof(int64_t) + row_bytes + (settings_.string_keys ? kStringWork : 0);
   if (!computes_absent || !keyed() || settings_.init.kind == InitKind::kZeros) return work;
-  return work + row_bytes * absent_rate_.load(std::memory_order_relaxed) *
-                    backend_.read_costs().initial_byte;
+  return work +
+         row_bytes * absent_rate_.load(std::memory_order_relaxed) * backend_.costs().initial_byte;
 }
 
 StateView Table::state() const {
@@ -108,7 +108,7 @@ void Table::stage(const CapacityDemand& demand, bool overallocate, const Checkpo
   // Only the first allocation is filled. Later, a slot's state is initialised when a key takes the
   // slot.
   const size_t count = first_state ? staged_slots_ * kept.per_slot : 0;
-  const size_t step = backend_.read_costs().slice_bytes / sizeof(float);
+  const size_t step = backend_.costs().slice_bytes / sizeof(float);
   for (size_t at = 0; at < count; at += step) {
     checkpoint();
     backend_.fill(reinterpret_cast<float*>(data) + at, std::min(step, count - at), kept.initial,

@@ -1,15 +1,20 @@
 """This benchmark times small calls beside heavy requests to another table, and those requests.
 
 The server has its default settings, and a data directory only for the snapshot. Each heavy request
-is checked, then repeated alone for at least 0.6 s, and then repeated beside the small calls for at
-least 1.5 s. Its times are medians. Each heavy client is a thread of the benchmark's own process,
-with its own connection.
+is checked, and then repeated beside the small calls for at least 1.5 s. It is repeated alone for at
+least 0.6 s both before and after that, and the faster period counts, because cold memory can slow
+the first. Its times are medians. Each heavy client is a thread of the benchmark's own process, with
+its own connection.
 
 Each kind of small call has its own process, which sends 500 lookups, 200 puts or 100 searches a
 second. A call is timed from when it was due, so a stall counts for every call that it delays. The
 longest call is timed from when it was sent. Only calls that overlap a heavy request count. The
 small calls are timed alone in the same way, for 2 s on each server. On the CPU, each kind is sent
 50 times a second, and all of these periods are four times as long.
+
+A virtual machine that returns free pages to its host adds noise to the cases that take and free
+gigabytes. On one with two cores, a program that only did that stalled an unrelated process for
+23 ms about every two seconds, and took from 52 ms to over 2 s to fill a gigabyte.
 """
 
 import contextlib
@@ -104,6 +109,10 @@ def repeat(
         return [span for spans in threads.map(send_all, clients) for span in spans]
 
 
+def median_seconds(spans: list[Span]) -> float:
+    return statistics.median(end - start for start, end in spans)
+
+
 def small_call_figure(name: str, kind: str, beside: Timings, alone: Timings, device: str) -> Figure:
     allowed, extra = 0.02 if device == "cpu" else 0.001, beside.p99 - alone.p99
     return Figure(
@@ -129,10 +138,11 @@ def measure(name: str, case: Case, setup: Setup, device: str) -> Iterator[Figure
         ]
         request.reset()
         assert request.check(request.send(clients[0])), "the heavy request's result is wrong"
-        alone = repeat(request, clients, factor * HEAVY_ALONE_SECONDS)
+        before = repeat(request, clients, factor * HEAVY_ALONE_SECONDS)
         with setup.callers.sending(case.kinds) as timings:
             beside = repeat(request, clients, factor * TOGETHER_SECONDS)
-    ours, peer = (statistics.median(b - a for a, b in spans) for spans in (beside, alone))
+        after = repeat(request, clients, factor * HEAVY_ALONE_SECONDS)
+    ours, peer = median_seconds(beside), min(median_seconds(before), median_seconds(after))
     yield Figure(
         f"**{name}**: {request.work}",
         f"{millis(ours)}, of {len(beside):,}",

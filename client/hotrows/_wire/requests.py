@@ -76,7 +76,7 @@ _OP_FIELDS = {
     DELETE: pb.WriteOp.DELETE_FIELD_NUMBER,
 }
 _COPY_UP_TO = 16_384  # Up to this many bytes, a copy is faster than a view.
-# The server uses a pool's ids without a copy if they take at least this many bytes, and are aligned.
+# The server uses a pool's ids without a copy if they are aligned and take at least this many bytes.
 _ALIGN_POOLS_FROM = 1 << 20
 
 

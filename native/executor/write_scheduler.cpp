@@ -196,7 +196,7 @@ bool WriteScheduler::start_barrier() {
 
 WriteScheduler::Running WriteScheduler::describe_running() const {
   const auto large_retry = [](const Job* job) { return job->large() && job->runs_alone; };
-  Running running;
+  Running running{.barrier = barrier_active_};
   size_t large_batches = 0;
   bool retries = !queue_.empty() && large_retry(queue_.front());
   for (const auto& pipeline : std::span(pipelines_).subspan(1)) {
@@ -216,25 +216,30 @@ WriteScheduler::Running WriteScheduler::describe_running() const {
 // those.
 bool WriteScheduler::waits_for_barrier(const Job& job, const Running& running, bool small) const {
   if (job.fills_draft) return false;
-  if (barrier_active_) return true;
+  if (running.barrier) return true;
   if (barriers_.empty() || job.times.submitted <= barriers_.front()->times.submitted) return false;
   return job.large() || !(small ? running.slow_writes : running.large_writes);
 }
 
-// Moves the writes that can start from the queue to `batch`.
+// Moves the writes that can start from the queue to `batch`. Another thread may end a barrier, a
+// freeze or a hold during this pass. It then counts until the end of the pass, so that no write
+// overtakes an earlier one that was waiting for the same thing.
 void WriteScheduler::fill(BatchBuilder& batch) {
   const auto now = Clock::now();
   const Running running = describe_running();
   ++scans_;
-  const auto held = [](const TableAccess& access) { return access.holds > 0; };
+  const auto frozen_or_held = [&](TableAccess& access) {
+    if (access.freezes > 0 || access.holds > 0) access.blocked_in_scan = scans_;
+    return access.blocked_in_scan == scans_;
+  };
   const auto taken = [&](const TableAccess& access) {
     return access.in_write_batch || access.skipped_in_scan == scans_;
   };
   std::erase_if(queue_, [&](Job* job) {
     if (batch.full()) return false;
-    if (waits_for_barrier(*job, running, batch.small()) || frozen(*job) || any_table(*job, held))
+    if (waits_for_barrier(*job, running, batch.small()) || any_table(*job, frozen_or_held))
       return false;
-    // This comes second, because a switch may replace a table and end its barrier at any time.
+    // This comes second, because a switch may replace a table at any time until its barrier ends.
     if (fail_if_abandoned(*job, now)) return true;
     if (any_table(*job, taken) || duplicate_is_running(*job, batch) || !batch.accepts(*job) ||
         (job->large() && !running.admits_large)) {

@@ -48,8 +48,9 @@ class WriteScheduler {
 
  private:
   class BatchBuilder;
-  // `Running` describes the pipelines other than that of the small writes.
+  // `Running` describes the barrier, and the pipelines other than that of the small writes.
   struct Running {
+    bool barrier = false;
     // These say whether they have any writes, and any large ones, apart from those to drafts.
     bool slow_writes = false, large_writes = false;
     bool admits_large = true;

@@ -53,8 +53,9 @@ struct TableAccess {
   uint32_t large_reads = 0;  // This also counts those that are queued.
   bool in_write_batch = false;
   Pause pause = Pause::kNone;
-  // This is the last pass over the queue of writes that left a write to this table in the queue.
-  uint64_t skipped_in_scan = 0;
+  // These are the last pass over the queue of writes that found the table frozen or held, and the
+  // last that left a write to it in the queue although its tables were free.
+  uint64_t blocked_in_scan = 0, skipped_in_scan = 0;
 };
 
 // A `CapacityDemand` is the room that a batch of writes needs in a table: slots for new keys, and

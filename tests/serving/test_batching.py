@@ -10,7 +10,7 @@ import hotrows
 import hotrows_server
 from hotrows import Adagrad, Normal, Pool, Put, Update
 from hotrows._common.arrays import to_host
-from hotrows._common.planning.plan import plan_reads
+from hotrows._common.planning.plan import plan_reads, plan_writes
 from hotrows._wire.lane_frames import Method
 from hotrows._wire.requests import encode_ops
 from hotrows.v1 import hotrows_pb2 as pb
@@ -120,6 +120,30 @@ def alone(device, count):
         return [table.to_numpy()[1] for table in tables]
 
 
+def test_waiting_writes_keep_their_order_whenever_a_barrier_ends(local):
+    table, engine = make(local), engine_of(local)
+    message = b"".join(encode_ops(plan_writes([Put(table.name, [0], [[1, 1]])], to_host))[0])
+    scheduler = Scheduler(engine)
+
+    def submit_each(exchanges):
+        # Each arrival makes the Executor pass over its queue, so the barrier may end during a pass.
+        for exchange in exchanges:
+            scheduler.submit([exchange], 0)
+
+    for _ in range(100):
+        exchanges = [Exchange(scheduler, Method.WRITE, message, 60, 0) for _ in range(1000)]
+        for exchange in exchanges:
+            exchange.validate()
+        engine.begin_write_barrier(60)
+        scheduler.submit(exchanges[:500], 0)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(submit_each, exchanges[500:])
+            engine.end_write_barrier()
+        until(lambda waiting=exchanges: all(each.done for each in waiting))
+        versions = [pb.WriteReply.FromString(each.reply(1 << 20)).version for each in exchanges]
+        assert versions == list(range(versions[0], versions[0] + len(versions)))
+
+
 def test_writes_in_one_batch_give_the_same_bits_as_apart(local, device):
     tables, engine = make_tables(local), engine_of(local)
     writes = draw_writes(tables, 60)
@@ -127,6 +151,7 @@ def test_writes_in_one_batch_give_the_same_bits_as_apart(local, device):
     with ThreadPoolExecutor(len(writes)) as threads:
         futures = [threads.submit(local.write, ops) for ops in writes]
         until(lambda: engine.queued == len(writes))
+        tables[0].lookup([0])  # The Executor takes this up after it has queued all the writes.
         engine.end_write_barrier()
         versions = [future.result() for future in futures]
     assert batches(engine, True) == (2, 1 + len(writes))

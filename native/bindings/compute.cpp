@@ -5,7 +5,7 @@
 #include "dense/cancellation.h"
 #include "engine/input_reads.h"
 #include "request/validate.h"
-#include "request/validate_op.h"
+#include "request/validate_shapes.h"
 
 namespace hotrows::bindings {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/errors.h"
 #include "request/op_groups.h"
-#include "request/validate_op.h"
+#include "request/validate_shapes.h"
 
 namespace hotrows {
 namespace {

@@ -5,7 +5,7 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "memory/host_memory.h"
-#include "request/validate_op.h"
+#include "request/validate_values.h"
 
 namespace hotrows {
 namespace {

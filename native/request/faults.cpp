@@ -1,7 +1,7 @@
 #include "request/faults.h"
 
 #include "request/op_groups.h"
-#include "request/validate_op.h"
+#include "request/validate_values.h"
 
 namespace hotrows {
 namespace {

@@ -2,7 +2,8 @@
 
 #include <numeric>
 
-#include "request/validate_op.h"
+#include "request/validate_shapes.h"
+#include "request/validate_values.h"
 
 namespace hotrows {
 namespace {

@@ -7,7 +7,7 @@
 #include "request/op_groups.h"
 #include "request/read_slices.h"
 #include "request/string_keys.h"
-#include "request/validate_op.h"
+#include "request/validate_values.h"
 
 namespace hotrows {
 namespace {

@@ -4,7 +4,7 @@
 #include "base/format.h"
 #include "base/random.h"
 #include "base/xxh3.h"
-#include "request/validate_op.h"
+#include "request/validate_values.h"
 
 namespace hotrows {
 namespace {

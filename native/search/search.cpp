@@ -2,7 +2,7 @@
 
 #include "base/errors.h"
 #include "base/format.h"
-#include "request/validate_op.h"
+#include "request/validate_values.h"
 #include "wire/fields.h"
 #include "wire/reply_writer.h"
 

@@ -5,7 +5,8 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "request/validate.h"
-#include "request/validate_op.h"
+#include "request/validate_shapes.h"
+#include "request/validate_values.h"
 #include "search/search.h"
 
 namespace hotrows {

@@ -1,22 +1,10 @@
-// This file validates one op: first its dtypes, shapes and options, and then the values of its
-// arrays as they are copied. Each check throws an InvalidRequest that names the first problem.
+// This file validates the ids, bags, weights and rows of an op as they are copied. Each check
+// throws an InvalidRequest that names the first problem.
 #pragma once
 
 #include "request/job.h"
 
 namespace hotrows {
-
-// Checks an op without reading its arrays' values, and returns an Op whose pointers are not yet
-// set. It also normalises each tensor of the request, so that it has a dtype, a shape, and `data`
-// of the matching size. For a Features op, `table` is any of its tables, and the Op has the ids of
-// all of them.
-Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table);
-
-// Checks that a table can take the op's kind of keys, and its kind of write.
-void check_table_suits(const OpRequest& request, const Table& table);
-
-// Validates and normalises an input array of a dense op, a model or a search in the same way.
-void check_array(Tensor& tensor, const char* what);
 
 // These two read integers of any dtype as int64.
 int64_t integer_at(const Tensor& tensor, size_t index);
